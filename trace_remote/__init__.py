@@ -1,0 +1,63 @@
+"""See where a language model recalls a fact.
+
+Names are imported when first used, so that reading results never waits for torch.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trace_remote import analysis, report
+    from trace_remote.engine.loading import load
+    from trace_remote.engine.model import Model
+    from trace_remote.errors import TraceError
+    from trace_remote.experiments.knockout import Knockout
+    from trace_remote.experiments.noise import Noise
+    from trace_remote.experiments.restoration import Restoration
+    from trace_remote.experiments.severing import Severing
+    from trace_remote.facts.corpus import Corpus, read_corpus
+    from trace_remote.facts.fact import Fact
+    from trace_remote.facts.reading import read_facts
+    from trace_remote.runs.api import knockout, restore, sever
+    from trace_remote.runs.check import check
+    from trace_remote.runs.known import known, own_answer
+    from trace_remote.runs.study import Shard, Study, study
+    from trace_remote.store.catalog import Store, open_store
+
+_HOMES = {
+    "engine.loading": ("load",),
+    "engine.model": ("Model",),
+    "errors": ("TraceError",),
+    "experiments.knockout": ("Knockout",),
+    "experiments.noise": ("Noise",),
+    "experiments.restoration": ("Restoration",),
+    "experiments.severing": ("Severing",),
+    "facts.corpus": ("Corpus", "read_corpus"),
+    "facts.fact": ("Fact",),
+    "facts.reading": ("read_facts",),
+    "runs.api": ("knockout", "restore", "sever"),
+    "runs.check": ("check",),
+    "runs.known": ("known", "own_answer"),
+    "runs.study": ("Shard", "Study", "study"),
+    "store.catalog": ("Store", "open_store"),
+}
+__all__ = [
+    "Corpus", "Fact", "Knockout", "Model", "Noise", "Restoration", "Severing", "Shard", "Store", "Study", "TraceError",
+    "analysis", "check", "knockout", "known", "load", "open_store", "own_answer", "read_corpus", "read_facts",
+    "report", "restore", "sever", "study",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("analysis", "report"):
+        return import_module(f"{__name__}.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,69 @@
+"""Means over facts, with bootstrap intervals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from trace_remote.errors import TraceError
+
+RESAMPLES = 1000
+TAILS = (0.025, 0.975)
+
+
+def require(dataset: xr.Dataset, variable: str, experiment: str) -> None:
+    if not isinstance(dataset, xr.Dataset) or variable not in dataset:
+        raise TraceError(f"This needs the variable {variable}: pass the dataset of the {experiment} experiment.")
+
+
+def each_model(dataset: xr.Dataset) -> Iterator[xr.Dataset]:
+    """One model at a time, without the facts and padding that only other models have. Nothing is read."""
+    for index in range(dataset.sizes.get("model", 1)):
+        own = dataset.isel(model=index, missing_dims="ignore")
+        if "prompt" not in own.dims:
+            own = own.expand_dims("prompt")
+        lengths = own.n_tokens.broadcast_like(own.prompt).values
+        if (lengths > 0).any():
+            longest = slice(int(np.nanmax(lengths)))
+            own = own if (lengths > 0).all() else own.isel(prompt=lengths > 0)
+            yield own.isel(position=longest, missing_dims="ignore")
+
+
+def by_model(function: Callable[[xr.Dataset], Any], dataset: xr.Dataset) -> Any:
+    """`function` of each model's own data, along `model` if the dataset has that dimension."""
+    results = [function(own) for own in each_model(dataset)]
+    if not results:
+        raise TraceError("The dataset holds no facts: select fewer coordinates, or other ones.")
+    if "model" not in dataset.dims:
+        return results[0]
+    return xr.concat(results, "model", data_vars="all", coords="different", compat="equals", join="outer")
+
+
+def resampled_means(values: xr.DataArray, dim: str = "prompt") -> xr.DataArray:
+    """The mean over `dim` in each of a fixed set of resamples, ignoring NaN. Equal labels get equal resamples."""
+    values = values.sortby(dim).transpose(dim, ...)
+    count = values.sizes[dim]
+    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES).astype(float)
+    flat = values.values.reshape(count, -1).astype(float)
+    with np.errstate(invalid="ignore"):
+        means = (draws @ np.nan_to_num(flat)) / (draws @ np.isfinite(flat))
+    return values.isel({dim: 0}, drop=True).expand_dims(resample=RESAMPLES).copy(data=means.reshape(-1, *values.shape[1:]))
+
+
+def interval(resampled: xr.DataArray) -> dict[str, xr.DataArray]:
+    """The central 95% of the resamples that have a value."""
+    ordered = np.sort(resampled.transpose("resample", ...).values, axis=0)  # NaN goes last
+    last = np.maximum(np.isfinite(ordered).sum(0, keepdims=True) - 1, 0)
+    like = resampled.isel(resample=0, drop=True)
+    low, high = (np.take_along_axis(ordered, np.rint(last * tail).astype(int), 0)[0] for tail in TAILS)
+    return {"low": like.copy(data=low), "high": like.copy(data=high)}
+
+
+def summarise(values: xr.DataArray, name: str, dim: str = "prompt") -> xr.Dataset:
+    """The mean over `dim`, called `name`, with its interval. One value alone has no interval."""
+    count = values.count(dim)
+    bounds = {end: bound.where(count > 1) for end, bound in interval(resampled_means(values, dim)).items()}
+    return xr.Dataset({name: values.astype(float).sum(dim) / count.where(count > 0), **bounds})

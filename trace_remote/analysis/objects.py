@@ -1,0 +1,103 @@
+"""The objects rate: how many of the tokens that a subject's state promotes are words from text about that subject."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from trace_remote.analysis.intervals import by_model, require, summarise
+from trace_remote.analysis.words import content_words, embed, token_word
+from trace_remote.errors import TraceError
+from trace_remote.facts.bundled import BUILTIN
+from trace_remote.facts.corpus import Corpus, read_corpus
+
+FACTS_AT_ONCE = 50
+
+
+def objects_rate(
+    knockout: xr.Dataset, corpus: str | os.PathLike | Corpus | None = None, k: int = 50, threshold: float = 0.7
+) -> xr.Dataset:
+    """The percentage of the top `k` words whose cosine with some word about the subject reaches `threshold`.
+
+    Gives `objects_rate` with its 95% interval `low` to `high`, and `exact_rate`, by module and first blocked layer;
+    both rates of the unblocked run, as `..._clean`; and `n_subjects` and `n_missing`. A subject that the corpus does
+    not mention is missing, and left out of the means. The bundled facts need no `corpus`.
+    """
+    require(knockout, "top_tokens", "knockout")
+    if k < 1 or not 0 < threshold <= 1:
+        raise TraceError(f"k is {k} and the threshold {threshold}: give k of 1 or more, and a threshold in (0, 1].")
+    if corpus is None and not (knockout.source == BUILTIN).all():
+        raise TraceError("These facts have no bundled paragraphs: pass a corpus (--corpus FILE) about their subjects.")
+    corpus = read_corpus(corpus or BUILTIN)
+    paragraphs = corpus.about(set(knockout.subject.values.ravel()))
+    matcher = _Matcher({subject: content_words(texts) for subject, texts in paragraphs.items()}, k, threshold)
+
+    def rates(own: xr.Dataset) -> xr.Dataset:
+        own = own.drop_vars("metadata")
+        by_fact = xr.concat([matcher.rates(facts) for facts in _blocks(own)], "prompt")
+        by_subject = by_fact.groupby("subject").mean()
+        covered = by_subject.exact_rate_clean.count()
+        return summarise(by_subject.objects_rate, "objects_rate", "subject").assign(
+            by_subject.drop_vars("objects_rate").mean("subject"),
+            n_subjects=covered,
+            n_missing=by_subject.sizes["subject"] - covered,
+        )
+
+    return by_model(rates, knockout).assign_attrs(corpus=corpus.name, k=k, threshold=threshold)
+
+
+def _blocks(own: xr.Dataset) -> Iterator[xr.Dataset]:
+    for start in range(0, own.sizes["prompt"], FACTS_AT_ONCE):
+        yield own.isel(prompt=slice(start, start + FACTS_AT_ONCE)).compute()
+
+
+class _Matcher:
+    def __init__(self, candidates: dict[str, set[str]], k: int, threshold: float) -> None:
+        self.candidates = candidates
+        self.k = k
+        self.threshold = threshold
+        self.vectors: dict[str, np.ndarray] = {}
+
+    def rates(self, facts: xr.Dataset) -> xr.Dataset:
+        """Each fact's rates, blocked and clean."""
+        blocked, clean = (facts[name].transpose("prompt", ..., "rank") for name in ("top_tokens", "top_tokens_clean"))
+        shape = (facts.sizes["prompt"], -1, facts.sizes["rank"])
+        tokens = np.concatenate([clean.values.reshape(shape), blocked.values.reshape(shape)], axis=1)
+        codes, distinct = pd.factorize(tokens.ravel())
+        codes = codes.reshape(tokens.shape)
+        words = np.array([token_word(token) for token in distinct], dtype=object)
+        is_word = (words != "")[codes]
+        kept = is_word & (is_word.cumsum(-1) <= self.k)
+
+        covered = [index for index, subject in enumerate(facts.subject.values) if self.candidates[subject]]
+        subjects = facts.subject.values[covered]
+        self._learn(set(words[np.unique(codes[covered][kept[covered]])]).union(*map(self.candidates.get, subjects)))  # type: ignore[arg-type]
+        rates = np.full((2, *tokens.shape[:2]), np.nan)
+        for index, subject in zip(covered, subjects, strict=True):
+            used = np.unique(codes[index][kept[index]])
+            matches = np.zeros((2, len(words)), dtype=bool)
+            matches[:, used] = self._matches(words[used], self.candidates[subject])
+            counts = kept[index].sum(-1)
+            rates[:, index] = 100 * (matches[:, codes[index]] & kept[index]).sum(-1) / np.where(counts, counts, np.nan)
+
+        blocked, clean = blocked.isel(rank=0, drop=True), clean.isel(rank=0, drop=True)
+        variables = {}
+        for name, values in zip(("objects_rate", "exact_rate"), rates, strict=True):
+            variables[name] = blocked.copy(data=values[:, 1:].reshape(blocked.shape))
+            variables[f"{name}_clean"] = clean.copy(data=values[:, 0])
+        return xr.Dataset(variables)
+
+    def _learn(self, words: set[str]) -> None:
+        if new := sorted(words - self.vectors.keys()):
+            self.vectors.update(zip(new, embed(new), strict=True))
+
+    def _matches(self, words: np.ndarray, candidates: set[str]) -> np.ndarray:
+        """(2, word): whether each word is like a candidate, and whether it is one."""
+        exact = np.array([word in candidates for word in words], dtype=bool)
+        theirs = np.array([self.vectors[word] for word in candidates])
+        ours = np.array([self.vectors[word] for word in words]).reshape(len(words), theirs.shape[1])
+        return np.array([exact | ((ours @ theirs.T).max(1) >= self.threshold), exact])

@@ -1,0 +1,58 @@
+"""How much of the hidden state's effect is lost when a module can't respond to it."""
+
+from __future__ import annotations
+
+import xarray as xr
+
+from trace_remote.analysis.intervals import by_model, interval, require, resampled_means, summarise
+from trace_remote.analysis.restoration import gini
+from trace_remote.errors import TraceError
+
+
+def severed_aie(severing: xr.Dataset) -> xr.Dataset:
+    """The hidden state's AIE at the last subject token by layer, with `severed` "none", "attn" or "mlp"."""
+    require(severing, "p_severed", "severing")
+
+    def average(own: xr.Dataset) -> xr.Dataset:
+        p = xr.concat([own.p_unsevered.expand_dims(module=["none"]), own.p_severed], "module").rename(module="severed")
+        return summarise((p - own.p_corrupted).drop_vars("metadata").compute(), "aie")
+
+    return by_model(average, severing)
+
+
+def drop_rate(restoration: xr.Dataset, severing: xr.Dataset) -> xr.Dataset:
+    """100 (AIE - severed AIE) / AIE at each module's `peak_layer`, with a 95% interval that takes that peak as given.
+
+    With `severed="all_layers"` the hidden state is restored at the peak, and the module is pinned above it. With
+    `"peak_layer"` only the peak is pinned, and the state just below it is restored. The rate is NaN where there is no
+    layer below, or no positive AIE to lose.
+    """
+    require(severing, "p_severed", "severing")
+    peaks = gini(restoration).peak_layer
+
+    def rates(own: xr.Dataset) -> xr.Dataset:
+        if own.model.item() not in peaks.model.values:
+            raise TraceError(f"There is no restoration of {own.model.item()} to find its peak layers in: run one.")
+        own = own.drop_vars("metadata").compute()
+        peak = (peaks.sel(model=own.model.item()) if "model" in peaks.dims else peaks).sel(module=own.module.values)
+
+        def at_peak(all_layers: xr.DataArray, alone: xr.DataArray) -> xr.DataArray:
+            both = xr.concat([all_layers, alone], "severed").assign_coords(severed=["all_layers", "peak_layer"])
+            return (both - own.p_corrupted).sel(layer=peak.astype(int)).drop_vars("layer").astype(float)
+
+        plain = at_peak(own.p_unsevered, own.p_unsevered.shift(layer=1))
+        severed = at_peak(own.p_severed, own.p_severed_alone)
+        bounds = interval(_percent_lost(resampled_means(plain), resampled_means(severed)))
+        return xr.Dataset(
+            {
+                "drop_rate": _percent_lost(plain.mean("prompt", skipna=False), severed.mean("prompt", skipna=False)),
+                **{end: bound.where(own.sizes["prompt"] > 1) for end, bound in bounds.items()},
+                "peak_layer": peak,
+            }
+        ).transpose("module", "severed")
+
+    return by_model(rates, severing)
+
+
+def _percent_lost(plain: xr.DataArray, severed: xr.DataArray) -> xr.DataArray:
+    return 100 * (plain - severed) / plain.where(plain > 0)

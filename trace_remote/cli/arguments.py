@@ -1,0 +1,109 @@
+"""The command line's grammar. An option that is left out stays out, so that each default is the library's own."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any, NoReturn
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(argument_default=argparse.SUPPRESS, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
+    return name, value
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"give a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def _model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--revision", help="a branch, tag or commit on the Hub")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on a CPU, else the checkpoint's")
+    add("--quantize", choices=["nf4", "int8"], help="through bitsandbytes")
+    add("--device-map", metavar="MAP", help="cpu, cuda:1, or auto to spread and offload (default: one GPU if any)")
+    add("--remote", action="store_true", help="run on NDIF; the key is NDIF_API_KEY")
+    add("--bos", action=argparse.BooleanOptionalAction, help="beginning-of-sequence token (default: the tokenizer's)")
+    add("--module", dest="modules", type=_pair, action="append", metavar="ROLE=PATH", help="name a module yourself")
+    add("--trust-remote-code", action="store_true", help="let the checkpoint's own Python code run")
+
+
+def _noise_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("noise").add_argument
+    add("--noise", dest="std", type=float, help="its std (default: 3 sigma of the embeddings)")
+    add("--samples", type=int, help="draws for each fact (default: 10)")
+    add("--seed", type=int, help="default: 1")
+    add("--shared-noise", dest="shared", action="store_true", help="the same draws for every fact, as in ROME")
+
+
+def _report_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("report").add_argument
+    add("--corpus", metavar="FILE", help="JSON Lines of paragraphs for the objects rate (bundled facts have their own)")
+    add("--out", metavar="DIR", help="default: STORE/report")
+    add("-k", type=_count, help="top tokens that count towards the objects rate (default: 50)")
+    add("--threshold", type=float, help="cosine similarity that counts as a match (default: 0.7)")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="trace-remote", description="See where a language model recalls a fact.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    study = command("study", "run the three experiments, then write the report")
+    trace = command("trace", "trace one fact and draw it in the terminal")
+    restore = command("restore", "corrupt the subject and restore each state")
+    sever = command("sever", "restore the subject's state with attention or the MLP pinned")
+    knockout = command("knockout", "zero attention or the MLP and keep the top tokens")
+    report = command("report", "write figures and an HTML page from stored results")
+    listing = command("list", "show the runs in a store")
+    check = command("check", "show a model's layout and a study's cost, without downloading its weights")
+
+    for run in (study, restore, sever, knockout):
+        run.add_argument("models", nargs="+", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+        run.add_argument("--facts", default="builtin", metavar="FILE", help="JSON, JSON Lines, CSV or TSV (default: builtin)")
+        run.add_argument("--shard", metavar="I/N", help="do only this share of the facts")
+    trace.add_argument("model", metavar="MODEL")
+    trace.add_argument("prompt", metavar="PROMPT", help="the text before the object; {} may stand for the subject")
+    trace.add_argument("--subject", required=True)
+    trace.add_argument("--object", help="default: the model's own answer")
+    check.add_argument("model", nargs="?", default=None, metavar="MODEL")
+    for counted in (study, restore, sever, knockout, check):
+        counted.add_argument("-n", type=_count, default=100, help="how many known facts (default: 100)")
+    for stored in (study, restore, sever, knockout, report, listing):
+        stored.add_argument("--store", default="store", metavar="DIR", help="default: store")
+    for reader in (report, listing):
+        reader.add_argument(
+            "--where", type=_pair, action="append", metavar="NAME=VALUE", help="choose by model, run or setting"
+        )
+    report.add_argument("--facts", metavar="FILE", help="only these facts (default: all that are stored)")
+
+    for restoring in (study, trace, restore):
+        restoring.add_argument("--window", type=int, help="layers of attention or MLP restored together (default: 10)")
+    for restoring in (study, restore):
+        restoring.add_argument("--positions", choices=["all", "subject_last"], help="tokens to restore (default: all)")
+        restoring.add_argument("--direct", action="store_true", help="also measure direct effects; doubles the cost")
+    sever.add_argument("--layers", type=int, nargs="+", metavar="LAYER", help="pin only these (default: all)")
+    knockout.add_argument("--span", type=int, help="layers zeroed together (default: 5)")
+    knockout.add_argument("--positions", choices=["subject_last", "all"], help="where to zero (default: subject_last)")
+    knockout.add_argument("--readout", choices=["subject_last", "last"], help="token to read (default: subject_last)")
+
+    for noisy in (study, trace, restore, sever):
+        _noise_options(noisy)
+    for loading in (study, trace, restore, sever, knockout, check):
+        _model_options(loading)
+    for reporting in (study, report):
+        _report_options(reporting)
+    return parser

@@ -1,0 +1,102 @@
+"""Results, drawn in the terminal."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from rich.table import Table
+from rich.text import Text
+
+import trace_remote as tr
+from trace_remote.cli.console import duration, out, say
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+SHADES = " ·░▒▓█"
+COLOURS = {"hidden": "magenta", "attn": "dark_orange", "mlp": "dodger_blue2"}
+
+
+def show_study(study: tr.Study) -> None:
+    summary = f"  {len(study.facts)} known facts, {len(study.facts.skipped)} skipped on the way"
+    noisy = next((name for name in ("restoration", "severing") if name in study.results), None)
+    if noisy and study.finished and (weak := int(tr.analysis.weakly_corrupted(study.results[noisy]).sum())):
+        summary += f"; in {weak}, noise barely lowers p(object)"
+    say(summary)
+
+
+def show_trace(results: xr.Dataset) -> None:
+    """One fact's indirect effects: a map of tokens by layers for each module."""
+    fact = results.isel(model=0, prompt=0)
+    effect = tr.analysis.effects(fact).indirect
+    out.print(f"{fact.text.item()} → {fact.object.item()}", style="bold", soft_wrap=True)
+    out.print(f"p(object): {float(fact.p_clean):.3g} clean, {float(fact.p_corrupted):.3g} with the subject (*) corrupted")
+    if tr.analysis.weakly_corrupted(fact):
+        out.print("The noise barely lowers p(object), so there is little to restore.", style="yellow")
+    labels = [
+        repr(token)[1:-1] + "*" * int(fact.subject_start <= position < fact.subject_end)
+        for position, token in enumerate(fact.tokens.values)
+    ]
+    layers = fact.sizes["layer"]
+    cell = max(1, min(3, (out.width - max(map(len, labels)) - 2) // layers))
+    every = 1 if cell == 3 else 5
+    for module, colour in COLOURS.items():
+        values = effect.sel(module=module).values
+        scale = float(abs(values).max()) or 1.0
+        position, layer = divmod(int(values.argmax()), layers)
+        grid = Table.grid(padding=(0, 1))
+        grid.add_column(justify="right", no_wrap=True)
+        grid.add_column(no_wrap=True, overflow="crop")
+        for label, row in zip(labels, values, strict=True):
+            levels = [round(value / scale * (len(SHADES) - 1)) for value in row]
+            cells = [(SHADES[level] * cell, colour) if level >= 0 else ("-" * cell, "red") for level in levels]
+            grid.add_row(Text(label), Text.assemble(*cells))
+        grid.add_row("layer", "".join(str(tick).ljust(every * cell) for tick in range(0, layers, every)), style="dim")
+        out.print(f"\n{module}: up to {values.max():+.3g}, at {labels[position].strip()!r} in layer {layer}", style="bold")
+        out.print(grid)
+    out.print(f"\nIndirect effect, from none to each map's largest: {SHADES[1:]}  (- is negative)", style="dim")
+
+
+def show_runs(store: tr.Store) -> None:
+    table = Table("model", "experiment", "run", "facts", "dtype", "differs from its model's other runs in", box=None)
+    for column in table.columns:
+        column.overflow = "fold"
+    for run in sorted(store.runs, key=lambda run: run.model):
+        try:
+            dataset = store.dataset(run)
+            facts = str(0 if dataset is None else dataset.sizes["prompt"])
+        except tr.TraceError as error:
+            say(f"note: {error}")
+            facts = "?"
+        row = (run.model, run.experiment, run.id, facts, run.settings["dtype"], store.differences(run))
+        table.add_row(*map(Text, row))
+    # Wide enough that no id is folded in a pipe.
+    out.size = out.size if out.is_terminal else (240, 25)
+    out.print(table)
+
+
+def _show_pairs(pairs: dict[str, Any]) -> None:
+    for name, value in pairs.items():
+        out.print(f"{name:<12}{value}", soft_wrap=True)
+
+
+def show_check(check: tr.Check, remote: bool) -> None:
+    pairs = {
+        "model": f"{check.name}: {check.parameters / 1e9:.2f}B parameters, {check.layers} layers",
+        **check.modules,
+        "path": check.path + (f" ({check.reason})" if check.reason else ""),
+    }
+    if not remote:
+        pairs["memory"] = (
+            f"{check.weight_bytes / 1e9:.1f} GB of weights in {check.precision}, and about "
+            f"{check.working_bytes / 1e9:.1f} GB to work in; {check.free_bytes / 1e9:.1f} GB is free on {check.device}"
+        )
+        pairs["time"] = f"about {duration(check.seconds)} for a study of {check.facts} ten-token facts on {check.device}"
+    _show_pairs(pairs)
+    if not remote and check.weight_bytes + check.working_bytes > check.free_bytes:
+        out.print("It does not fit: try --dtype bfloat16, --quantize nf4, --device-map auto or --remote.", soft_wrap=True)
+    out.print("Layout and path were tried on random weights in this shape; a run checks them again.", soft_wrap=True)
+
+
+def show_server(server: tr.Server) -> None:
+    _show_pairs({"server": f"{server.host} is reachable", "serves": ", ".join(server.models) or "no model at present"})

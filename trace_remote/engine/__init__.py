@@ -1,0 +1,1 @@
+"""Run interventions as nnsight traces, here or on NDIF."""

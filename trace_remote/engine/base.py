@@ -1,0 +1,102 @@
+"""The clean and corrupted runs, recorded once: every branch starts from them and takes its values from them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import nnsight
+import numpy as np
+import torch
+
+from trace_remote.engine.branches import MODULES
+from trace_remote.models.sites import skip_head, tensor_of
+
+if TYPE_CHECKING:
+    from trace_remote.engine.branches import Case, Table
+    from trace_remote.models.layout import Layout
+
+
+class Base(TypedDict):
+    """Each tensor is a *record*: (run * case * position + 1, width), the clean run first and a row of zeros last."""
+
+    ids: torch.Tensor
+    """(case, position)"""
+    samples: int
+    span: int
+    noise: torch.Tensor
+    hidden: list[torch.Tensor]
+    """The input of each block, then the output of the last."""
+    attn: list[torch.Tensor]
+    mlp: list[torch.Tensor]
+
+
+def to_device(array: np.ndarray, like: torch.Tensor) -> torch.Tensor:
+    # A blocking copy would make a GPU finish its queue first.
+    return torch.from_numpy(np.ascontiguousarray(array)).to(like.device, non_blocking=like.is_cuda)
+
+
+def look_up(base: Base, record: torch.Tensor, refs: np.ndarray) -> torch.Tensor:
+    """(sample, *refs.shape, width): the recorded states that `refs` name."""
+    span = base["span"]
+    samples = np.arange(base["samples"]).reshape(-1, *[1] * refs.ndim)
+    rows = np.where(refs == 2 * span, len(record) - 1, refs + samples * span * (refs >= span))
+    return record.index_select(0, to_device(rows.ravel(), record)).view(*rows.shape, record.shape[-1])
+
+
+def add_noise(model: Any, layout: Layout, noise: torch.Tensor) -> None:
+    """Inside a trace: corrupt the embeddings."""
+    embedding = model.get(layout["embedding"])
+    clean = embedding.output
+    embedding.output = (clean + noise.to(clean.device).view_as(clean)).to(clean.dtype)
+
+
+def run_base(model: Any, layout: Layout, cases: list[Case], table: Table) -> Base:
+    """Run every case clean, and once for each noise sample, in one batch."""
+    samples, length = cases[0]["samples"], table["length"]
+    runs = 1 + samples if any(case["corruption"] for case in cases) else 1
+    # Padding follows the text, where a causal model can't see it.
+    ids = torch.zeros(len(cases), length, dtype=torch.long)
+    noise = torch.zeros(runs, len(cases), length, layout["embedding_width"])
+    for index, case in enumerate(cases):
+        text = case["ids"][: case["reads"][-1] + 1]
+        ids[index, : len(text)] = torch.tensor(text)
+        if corruption := case["corruption"]:
+            start, end = corruption["start"], corruption["end"]
+            draws = np.random.RandomState(corruption["seed"]).randn(samples, end - start, noise.shape[-1])
+            noise[1:, index, start:end] = torch.from_numpy(corruption["std"] * draws[:, : length - start])
+
+    patches = table["patches"]
+    copied = [MODULES[index] for index in np.unique(patches[patches[:, 5] < 2 * table["span"], 1])]
+    base: Base = {
+        "ids": ids,
+        "samples": samples,
+        "span": table["span"],
+        "noise": _record(noise),
+        "hidden": [],
+        "attn": [],
+        "mlp": [],
+    }
+    with model.trace(input_ids=ids.repeat(runs, 1), use_cache=False):
+        add_noise(model, layout, noise)
+        records = nnsight.save(_record_layers(model, layout, copied))
+        skip_head(model, layout)
+    base["hidden"], base["attn"], base["mlp"] = records
+    return base
+
+
+def _record(states: torch.Tensor) -> torch.Tensor:
+    flat = states.reshape(-1, states.shape[-1])
+    return torch.cat([flat, torch.zeros_like(flat[:1])])
+
+
+def _record_layers(model: Any, layout: Any, copied: list[str]) -> list[list[torch.Tensor]]:
+    hidden = [_record(model.get(layout["hidden"][0]).input)]
+    updates: dict[str, list[torch.Tensor]] = {"attn": [], "mlp": []}
+    for layer, block in enumerate(layout["hidden"]):
+        for module, records in updates.items():
+            if module in copied:
+                records.append(_record(tensor_of(model.get(layout[module][layer]).output)))
+            else:
+                records.append(hidden[0][-1:])  # only ever asked for its zeros
+        hidden.append(_record(tensor_of(model.get(block).output)))
+    return [hidden, updates["attn"], updates["mlp"]]

@@ -1,0 +1,40 @@
+"""Size the engine's passes to the processor's caches or to the GPU's free memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from trace_remote.engine.job import Budget
+    from trace_remote.models.layout import Layout
+
+CPU_WORKING_BYTES = 2**30
+"""On a CPU more memory buys no speed."""
+
+
+def fit_budget(layout: Layout, free_bytes: float, large_passes: bool) -> Budget:
+    """`large_passes` is for a GPU, which small ones leave idle, and for weights that each pass must fetch."""
+    state = layout["width"] * getattr(torch, layout["dtype"]).itemsize
+    # A block holds some forty states' worth of values for each token; a base run keeps three for each layer.
+    block = free_bytes * 0.4 / (40 * state)
+    base = min(block, free_bytes * 0.25 / (3 * len(layout["hidden"]) * state))
+    head = free_bytes * 0.15 / (6 * layout["vocabulary"])
+    if large_passes:
+        return {"base": int(min(base, 32768)), "block": int(min(block, 32768)), "head": int(min(head, 8192)) + 1, "row": 128}
+    return {"base": int(min(base, 2048)), "block": int(min(block, 1400)), "head": int(min(head, 320)) + 1, "row": 64}
+
+
+def halved(budget: Budget) -> Budget:
+    return {
+        "base": budget["base"] // 2,
+        "block": budget["block"] // 2,
+        "head": max(1, budget["head"] // 2),
+        "row": budget["row"],
+    }
+
+
+def is_out_of_memory(message: str) -> bool:
+    """By the message, since that is all that a CPU's allocator or a server gives."""
+    return any(sign in message.lower() for sign in ("out of memory", "outofmemory", "can't allocate", "memoryerror"))

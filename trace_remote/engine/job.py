@@ -1,0 +1,119 @@
+"""Run cases from start to end: base runs, branches in passes of bounded size, readout.
+
+This code, and all that it calls, is shipped by value to NDIF and may run in its sandbox. So it is made of functions
+and plain data, imports only torch, numpy and nnsight when it runs, sets no hook, reads no weight, never stops a trace
+early, and assigns every change back to the module.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import numpy as np
+import torch
+
+from trace_remote.engine.base import look_up, run_base
+from trace_remote.engine.branches import states_at_birth, tabulate, take
+from trace_remote.engine.packed import run_packed
+from trace_remote.engine.plain import run_plain
+from trace_remote.engine.readout import read_out
+from trace_remote.engine.schedule import schedule
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from trace_remote.engine.base import Base
+    from trace_remote.engine.branches import Answer, Case, Path, Table
+    from trace_remote.models.layout import Layout
+
+
+class Budget(TypedDict):
+    """How much to take on at once, in tokens."""
+
+    base: int
+    """In the recorded base runs."""
+    block: int
+    """In one call of a block."""
+    head: int
+    """In one call of the output head."""
+    row: int
+    """In one packed row, context aside."""
+
+
+def run_job(model: Any, layout: Layout, path: Path, budget: Budget, cases: list[Case]) -> list[Answer]:
+    """Answer cases that have the same number of samples and the same `top_k`."""
+    answers = {}
+    with torch.no_grad():
+        for group in _groups(cases, budget["base"]):
+            found = _run_group(model, layout, path, budget, [cases[index] for index in group])
+            answers.update(zip(group, found, strict=True))
+    return [answers[index] for index in range(len(cases))]
+
+
+def _groups(cases: list[Case], tokens: int) -> Iterator[list[int]]:
+    """Cases of like length whose base runs fit in the budget together."""
+    group: list[int] = []
+    for index in sorted(range(len(cases)), key=lambda index: cases[index]["reads"][-1]):
+        case = cases[index]
+        runs = 1 + case["samples"] if case["corruption"] else 1
+        if group and (len(group) + 1) * runs * (case["reads"][-1] + 1) > tokens:
+            yield group
+            group = []
+        group.append(index)
+    yield group
+
+
+def passes(table: Table, layers: int, packed: bool, slots: int) -> list[np.ndarray]:
+    """The table's rows, cut into passes of about `slots` tokens a sample. Branches born together stay together."""
+    order = np.lexsort((table["start"], table["case"], table["birth"]))
+    runs = table["birth"][order] < layers
+    cost = (table["end"] - table["start"] if packed else table["end"])[order][runs]
+    count = -(-cost.sum() // max(slots, 1))
+    number = (cost.cumsum() - cost) * count // max(cost.sum(), 1)
+    cut = [*np.split(order[runs], np.flatnonzero(np.diff(number)) + 1), order[~runs]]
+    return [rows for rows in cut if len(rows)]
+
+
+def final_states(model: Any, layout: Layout, path: Path, row: int, base: Base, table: Table) -> torch.Tensor:
+    """(sample, read, width): the last block's output at every position that the table's branches read."""
+    layers = len(layout["hidden"])
+    if path != "full" and table["birth"].min() == layers:
+        return look_up(base, base["hidden"][-1], states_at_birth(table, layers)[table["is_read"]])
+    if path in ("plain", "full"):
+        return run_plain(model, layout, base, table, skip=path == "plain")
+    return run_packed(model, layout, base, *schedule(table, layers, row), narrow=path == "packed")
+
+
+def _run_group(model: Any, layout: Layout, path: Path, budget: Budget, cases: list[Case]) -> list[Answer]:
+    layers, samples, top_k = len(layout["hidden"]), cases[0]["samples"], cases[0]["top_k"]
+    table, where = tabulate(cases, layers)
+    base = run_base(model, layout, cases, table)
+    cut = passes(table, layers, path.startswith("packed"), budget["block"] // samples)
+    order = np.concatenate(cut)
+    targets = torch.tensor([target for index in table["case"][order] for target in cases[index]["targets"]])
+    targets = targets.repeat_interleave(samples)
+
+    # States wait until there are enough for an efficient call of the head, and no longer.
+    waiting: list[torch.Tensor] = []
+    scores = []
+    done = 0
+    for rows in cut:
+        states = final_states(model, layout, path, budget["row"], base, take(table, rows))
+        waiting.append(states.transpose(0, 1).flatten(0, 1).to(base["hidden"][-1].device))
+        count = sum(len(states) for states in waiting)
+        if count >= budget["head"] // 2 or rows is cut[-1]:
+            for batch in torch.cat(waiting).chunk(-(-count // budget["head"])):
+                scores.append(read_out(model, layout, batch, targets[done : done + len(batch)], top_k))
+                done += len(batch)
+            waiting = []
+    log_p = torch.cat([score[0] for score in scores]).view(-1, samples).cpu()
+    top = torch.cat([score[1] for score in scores])[::samples].cpu()
+
+    reads = table["is_read"].sum(1)[order]
+    first_read = np.empty_like(order)
+    first_read[order] = reads.cumsum() - reads
+    answers: list[Answer] = []
+    for case, branches in zip(cases, where, strict=True):
+        read = torch.from_numpy(first_read[branches][:, None] + np.arange(len(case["reads"])))
+        answers.append({"p": log_p[read].sum(1).exp().mean(1), "top": top[read].int()})
+    return answers

@@ -1,0 +1,180 @@
+"""Faster kernels for the same arithmetic, in force only while a job runs.
+
+On some processors oneDNN multiplies float32 matrices twice as fast as the BLAS that PyTorch calls by default. A
+quick measurement decides; `TRACE_REMOTE_KERNELS=stock` or `=onednn` overrules it.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import timeit
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from trace_remote.errors import TraceError
+
+REPACKED_BYTES = 640 * 2**20
+"""Weights laid out for oneDNN are copies, so only this many are kept."""
+
+_NO_ACTIVATION = ("none", "")
+_TANH_GELU = ("gelu", "tanh")
+_ACTIVATIONS = {
+    "NewGELUActivation": _TANH_GELU,
+    "GELUTanh": _TANH_GELU,
+    "FastGELUActivation": _TANH_GELU,
+    "GELUActivation": ("gelu", "none"),
+    "SiLUActivation": ("swish", ""),
+    "SiLU": ("swish", ""),
+}
+
+
+def _onednn_linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: tuple[str, str] = _NO_ACTIVATION
+) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation[0], [], activation[1])
+
+
+@functools.cache
+def _onednn_wins() -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    x, weight = torch.ones(512, 768), torch.ones(1536, 768)
+
+    def seconds(product: Callable) -> float:
+        return min(timeit.repeat(lambda: product(x, weight, None), number=1, repeat=6))
+
+    return seconds(_onednn_linear) < 0.9 * seconds(functional.linear)
+
+
+def matrix_kernels() -> str:
+    """Which kernels multiply float32 matrices on this CPU: "onednn" or "stock"."""
+    choice = os.environ.get("TRACE_REMOTE_KERNELS") or ("onednn" if _onednn_wins() else "stock")
+    if choice not in ("onednn", "stock"):
+        raise TraceError(f"TRACE_REMOTE_KERNELS is {choice!r}: set it to onednn or stock, or unset it.")
+    return choice
+
+
+def _is_cpu_float(tensor: Any) -> bool:
+    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
+
+
+class OneDnnProducts(TorchFunctionMode):
+    """Send every float32 linear layer on the CPU to oneDNN. No module is altered."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.repacked: dict[int, torch.Tensor] = {}
+        self.activations: dict[int, tuple[str, str]] = {}
+        """By a weight's id: the activation to apply while its product is still in the cache."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is functional.linear and not kwargs:
+            x, weight, bias = (*args, None)[:3]
+        elif func is torch.addmm and not kwargs and args[0].ndim == 1:  # GPT-2's Conv1D
+            bias, x, weight = args
+        else:
+            return func(*args, **(kwargs or {}))
+        if not (_is_cpu_float(x) and _is_cpu_float(weight) and x.ndim > 1 and x.numel()):
+            return func(*args)
+        matrix = self.repacked.get(id(weight))
+        if matrix is None:
+            matrix = weight if func is functional.linear else weight.T
+        return _onednn_linear(x, matrix, bias, self.activations.get(id(weight), _NO_ACTIVATION))
+
+
+class Kernels:
+    """The faster kernels of one model, for as long as its weights stay as they are."""
+
+    def __init__(self, hf: nn.Module) -> None:
+        self._products: OneDnnProducts | None = None
+        self._forwards: dict[nn.Module, Callable] = {
+            module: functools.partial(functional.gelu, approximate="tanh")
+            for module in hf.modules()
+            if _ACTIVATIONS.get(type(module).__name__) == _TANH_GELU
+        }
+        if not any(_is_cpu_float(weight) and weight.ndim == 2 for weight in hf.parameters()):
+            return
+        if matrix_kernels() == "onednn":
+            self._products = OneDnnProducts()
+            self._prepare_products(hf, self._products)
+
+    def _prepare_products(self, hf: nn.Module, products: OneDnnProducts) -> None:
+        linears = [module for module in hf.modules() if _matrix(module) is not None]
+        room = REPACKED_BYTES
+        # Late layers run most often.
+        for module in reversed(linears):
+            matrix: Any = _matrix(module)
+            if matrix.nbytes <= room:
+                room -= matrix.nbytes
+                products.repacked[id(module.weight)] = torch.ops.mkldnn._reorder_linear_weight(matrix.data, 1024)
+
+        ids = torch.arange(4)[None]
+        feeders, expected = _activation_feeders(hf, linears, ids)
+        unfused = dict(self._forwards)
+        for activation, linear in feeders.items():
+            products.activations[id(linear.weight)] = _ACTIVATIONS[type(activation).__name__]
+            self._forwards[activation] = lambda x: x
+        # Fusing is wrong if anything else reads the product, which only running the model can tell.
+        with torch.no_grad(), self.applied():
+            if not torch.allclose(hf(input_ids=ids, use_cache=False).logits, expected, rtol=1e-4, atol=1e-3):
+                products.activations.clear()
+                self._forwards = unfused
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            # cuDNN's attention compiles anew for every shape, and packed rows have many.
+            stack.enter_context(
+                sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+            )
+            if self._products is not None:
+                stack.enter_context(self._products)
+            for module, forward in self._forwards.items():
+                stack.callback(setattr, module, "forward", module.forward)
+                module.forward = forward
+            yield
+
+
+def _matrix(module: nn.Module) -> torch.Tensor | None:
+    """A plain linear layer's weight as (out, in). The type tells its orientation: a square shape can't."""
+    weight: Any = getattr(module, "weight", None)
+    if not _is_cpu_float(weight):
+        return None
+    return weight if type(module) is nn.Linear else weight.T if type(module).__name__ == "Conv1D" else None
+
+
+def _activation_feeders(
+    hf: nn.Module, linears: list[nn.Module], ids: torch.Tensor
+) -> tuple[dict[nn.Module, nn.Module], torch.Tensor]:
+    """For each activation that only ever gets one linear layer's output, that layer; and the model's logits."""
+    outputs: dict[int, tuple[nn.Module, torch.Tensor]] = {}
+    fed: dict[nn.Module, list[nn.Module | None]] = {}
+
+    def note_output(module: nn.Module, _: Any, output: torch.Tensor) -> None:
+        outputs[id(output)] = (module, output)  # the tensor is kept so that its id stays its own
+
+    def note_input(module: nn.Module, args: tuple) -> None:
+        fed.setdefault(module, []).append(outputs.get(id(args[0]), (None,))[0])
+
+    with ExitStack() as stack, torch.no_grad():
+        for module in linears:
+            stack.enter_context(module.register_forward_hook(note_output))
+        for module in hf.modules():
+            if type(module).__name__ in _ACTIVATIONS:
+                stack.enter_context(module.register_forward_pre_hook(note_input))
+        logits = hf(input_ids=ids, use_cache=False).logits
+    # An expert that this text was not routed to may share its activation with one that was.
+    parents = {child: parent for parent in hf.modules() for child in parent.children()}
+    return {
+        activation: feeder
+        for activation, (feeder, *others) in fed.items()
+        if feeder is not None and not others and parents[feeder] is parents[activation]
+    }, logits

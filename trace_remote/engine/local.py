@@ -1,0 +1,136 @@
+"""A model that runs in this process."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import nnsight
+import psutil
+import torch
+
+from trace_remote.engine.allocator import memory_retained
+from trace_remote.engine.branches import Answer, Case
+from trace_remote.engine.budget import CPU_WORKING_BYTES, fit_budget, halved, is_out_of_memory
+from trace_remote.engine.job import Budget, run_job
+from trace_remote.engine.kernels import Kernels, matrix_kernels
+from trace_remote.engine.model import Model, Result, batches, work
+from trace_remote.errors import TraceError
+from trace_remote.models.identity import fingerprint, tokenizer_fingerprint
+from trace_remote.models.loading import quantization_of
+from trace_remote.models.tokens import Tokens
+
+log = logging.getLogger(__name__)
+
+JOB_SECONDS = 4.0
+"""Long enough to fill a GPU; short enough for a lively progress bar and a cheap interruption."""
+
+
+class LocalModel(Model):
+    def __init__(self, name: str, hf: Any, tokens: Tokens, revision: str) -> None:
+        super().__init__(name, hf, tokens, revision)
+        # Not TransformersModel: its pipeline would move the caller's model and change their tokenizer's padding.
+        self._envoy = nnsight.NNsight(hf)
+        self._tokenizer_id = tokenizer_fingerprint(tokens.tokenizer)
+        self._kernels: tuple[tuple, Kernels] | None = None
+        self._halvings = 0
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "weights": fingerprint(self.hf),
+            "tokenizer": self._tokenizer_id,
+            "dtype": str(self.hf.dtype).removeprefix("torch."),
+            "quantize": quantization_of(self.hf),
+            "bos": bool(self.tokens.leading),
+        }
+
+    def provenance(self) -> dict[str, Any]:
+        devices = sorted({str(parameter.device) for parameter in self.hf.parameters()})
+        return {"backend": "local", "devices": ", ".join(devices).replace("meta", "offloaded")}
+
+    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+        with self._evaluating():
+            return function(self._envoy, *args)
+
+    def answer(self, cases: Iterable[tuple[str, Case]], journal: Path | None = None) -> Iterator[dict[str, Answer]]:
+        kernels = self._current_kernels()
+        flops = 5e13 if self._gpus() else 1e11
+        rate = flops / (24 * self.layout["width"] ** 2)
+        with memory_retained():
+            for job in batches(cases, self.layers, lambda: rate * JOB_SECONDS, most_cases=128):
+                started = time.perf_counter()
+                answers = self._run(list(job.values()), kernels)
+                rate = sum(work(case, self.layers) for case in job.values()) / (time.perf_counter() - started)
+                yield dict(zip(job, answers, strict=True))
+
+    def _run(self, cases: list[Case], kernels: Kernels) -> list[Answer]:
+        while True:
+            budget = self.budget()
+            try:
+                with kernels.applied():
+                    return self.call(run_job, self.layout, self.path, budget, cases)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(repr(error)):
+                    raise
+                if budget["block"] < cases[0]["samples"]:
+                    self._halvings = 0
+                    raise TraceError(
+                        f"{self.name} ran out of memory on the smallest pass: use fewer noise samples, shorter "
+                        "prompts, quantize='nf4' or device_map='auto'."
+                    ) from error
+            # Only out here has the traceback let go of the failed pass's tensors.
+            log.info("Out of memory: trying again with smaller passes.")
+            self._halvings += 1
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def budget(self) -> Budget:
+        """Pass sizes for the memory that is free now."""
+        offloaded = any(parameter.is_meta for parameter in self.hf.parameters())
+        if gpus := self._gpus():
+            free = min(_free_gpu_bytes(gpu) for gpu in gpus)
+        else:
+            free = min(CPU_WORKING_BYTES, psutil.virtual_memory().available // 2)
+        budget = fit_budget(self.layout, free, large_passes=offloaded or bool(gpus))
+        for _ in range(self._halvings):
+            budget = halved(budget)
+        return budget
+
+    def _gpus(self) -> set[torch.device]:
+        return {parameter.device for parameter in self.hf.parameters() if parameter.is_cuda}
+
+    def _current_kernels(self) -> Kernels:
+        """Kernels hold copies of weights, so they are made again when the weights have changed."""
+        state = [(id(parameter), parameter.device) for parameter in self.hf.parameters()]
+        key = (state,) if self._gpus() else (state, fingerprint(self.hf), matrix_kernels())
+        if self._kernels is None or self._kernels[0] != key:
+            self._kernels = None
+            with self._evaluating():
+                self._kernels = (key, Kernels(self.hf))
+        return self._kernels[1]
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """No dropout, whatever mode the caller keeps the model in."""
+        training = [module for module in self.hf.modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module="bitsandbytes")  # it announces a cast at every product
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+
+def _free_gpu_bytes(gpu: torch.device) -> float:
+    free, total = torch.cuda.mem_get_info(gpu)
+    allowed = min(free + torch.cuda.memory_reserved(gpu), total * torch.cuda.get_per_process_memory_fraction(gpu))
+    return allowed - torch.cuda.memory_allocated(gpu)

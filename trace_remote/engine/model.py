@@ -1,0 +1,113 @@
+"""What experiments see of a model, wherever it runs."""
+
+from __future__ import annotations
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path as FilePath
+from typing import Any, TypeVar, get_args
+
+from trace_remote.engine.branches import Answer, Case, Path
+from trace_remote.engine.verify import examine
+from trace_remote.errors import TraceError
+from trace_remote.models.layout import Layout
+from trace_remote.models.structure import read_structure
+from trace_remote.models.tokens import Tokens
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+PATHS: tuple[Path, ...] = get_args(Path)
+TRIAL_TEXT = "The old bridge over the river was built in the year"
+
+
+class Model(ABC):
+    """A causal language model whose layout has been verified. Get one from `trace_remote.load`."""
+
+    layout: Layout
+    path: Path
+    """How its branches run: the fastest way that passed a trial."""
+    reason: str
+    """Why that is not "packed"."""
+
+    def __init__(self, name: str, hf: Any, tokens: Tokens, revision: str) -> None:
+        self.name = name
+        self.hf = hf
+        """The Hugging Face model; without weights if it runs on NDIF."""
+        self.tokens = tokens
+        self.revision = revision
+        self.memo: dict[Any, Any] = {}
+        """For experiments to keep what they derive from the weights; their keys must hold the weights' identity."""
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}: {self.layers} layers, {self.layout['dtype']}, {self.path} path>"
+
+    @property
+    def layers(self) -> int:
+        return len(self.layout["hidden"])
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.tokens.tokenizer
+
+    def verify(self, modules: Mapping[str, str], path: str | None) -> None:
+        """Find the layout, and the fastest right path or else check the one asked for."""
+        if path is not None and path not in PATHS:
+            raise TraceError(f"There is no path {path!r}: choose from {', '.join(PATHS)}.")
+        ids = (self.tokens.leading + self.tokens.plain(TRIAL_TEXT))[:8]
+        paths = [candidate for candidate in PATHS if path in (None, candidate)]
+        verdict = self.call(examine, read_structure(self.hf, modules), ids, paths)
+        if isinstance(verdict, str):
+            remedy = "Leave path unset." if path else (
+                "Use float32 or bfloat16." if "overflows" in verdict else
+                "If its blocks do add attention and an MLP to a residual stream, name them with "
+                "modules={'attn': ..., 'mlp': ...} (--module attn=PATH)."
+            )
+            raise TraceError(f"{self.name} can't be traced: {verdict}. {remedy}")
+        self.layout, self.path, self.reason = verdict["layout"], verdict["path"], verdict["reason"]
+        if self.reason:
+            log.warning("%s takes the slower %s path, with the same results: %s.", self.name, self.path, self.reason)
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """All that its results depend on, as it is now. Results are shared only where this is equal."""
+
+    @abstractmethod
+    def provenance(self) -> dict[str, Any]:
+        """How its results are computed, for the record."""
+
+    @abstractmethod
+    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+        """`function(nnsight_model, *args)`, run where the weights are."""
+
+    @abstractmethod
+    def answer(self, cases: Iterable[tuple[str, Case]], journal: FilePath | None) -> Iterator[dict[str, Answer]]:
+        """Answer labelled cases, a job at a time. `journal` is a folder in which to note jobs under way."""
+
+
+def work(case: Case, layers: int) -> int:
+    """About how many tokens the case sends through a block, for sizing jobs."""
+    end = case["reads"][-1] + 1
+    total = 2 * end * layers
+    for _, patches in case["branches"]:
+        start = min((patch[1] for patch in patches), default=end)
+        total += max(end - start, 0) * (layers - min((patch[2] for patch in patches), default=layers)) + 4
+    return total * case["samples"]
+
+
+def batches(
+    cases: Iterable[tuple[str, Case]], layers: int, most_work: Callable[[], float], most_cases: int
+) -> Iterator[dict[str, Case]]:
+    """Cut cases into jobs. `most_work` is asked anew for each, so that it can follow the measured speed."""
+    job: dict[str, Case] = {}
+    total = 0
+    for label, case in cases:
+        cost = work(case, layers)
+        if job and (total + cost > most_work() or len(job) == most_cases):
+            yield job
+            job, total = {}, 0
+        job[label] = case
+        total += cost
+    if job:
+        yield job

@@ -1,0 +1,153 @@
+"""The packed path: carry out a schedule on the model's own blocks.
+
+The model is run on a dummy text. That makes it build its mask and rotary tables for every position, in whatever form
+it likes them; each block then gets the scheduled states instead, with those tables indexed to match.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import nnsight
+import numpy as np
+import torch
+
+from trace_remote.engine.base import look_up, to_device
+from trace_remote.engine.plain import overwrite
+from trace_remote.engine.schedule import CONTEXT
+from trace_remote.models.sites import (
+    first_argument,
+    skip_blocks,
+    skip_head,
+    tensor_of,
+    with_first_argument,
+    with_tensor,
+)
+
+if TYPE_CHECKING:
+    from trace_remote.engine.base import Base
+    from trace_remote.engine.schedule import Step
+    from trace_remote.models.layout import Layout
+
+
+def run_packed(
+    model: Any, layout: Layout, base: Base, steps: list[Step | None], reads: np.ndarray, narrow: bool
+) -> torch.Tensor:
+    """(sample, read, width): the final states. With `narrow`, the MLP sees only the tokens that need it."""
+    # One padding token at the end stops transformers from leaving the mask implicit.
+    is_text = (torch.arange(base["ids"].shape[1] + 1) < base["ids"].shape[1]).long()[None]
+    positions = (is_text.cumsum(1) - 1) * is_text
+    with model.trace(input_ids=is_text * 0, attention_mask=is_text, position_ids=positions, use_cache=False):
+        states = nnsight.save(_intervene(model, layout, base, steps, reads, narrow))
+    return states
+
+
+def _intervene(
+    model: Any, layout: Layout, base: Base, steps: list[Step | None], reads: np.ndarray, narrow: bool
+) -> torch.Tensor:
+    dummy = model.get(layout["hidden"][0]).input
+    computed = None
+    for layer, step in enumerate(steps):
+        if step is None:
+            skip_blocks(model, layout, range(layer, layer + 1), dummy)
+            continue
+        block = model.get(layout["hidden"][layer])
+        hidden = _gather(base, layer, computed, step["state"].ravel())
+        block.inputs = _packed_inputs(block.inputs, hidden, step)
+        _patch(model.get(layout["attn"][layer]), base, base["attn"][layer], step["attn"])
+        if narrow and step["needs_mlp"].mean() < 0.97:
+            _run_mlp_narrowly(model, layout, base, layer, step)
+        else:
+            _patch(model.get(layout["mlp"][layer]), base, base["mlp"][layer], step["mlp"])
+        output = block.output
+        computed = tensor_of(output).reshape(hidden.shape)
+        block.output = with_tensor(output, dummy)
+    skip_head(model, layout)
+    return _gather(base, len(steps), computed, reads)
+
+
+def _gather(base: Base, layer: int, computed: torch.Tensor | None, states: np.ndarray) -> torch.Tensor:
+    """(sample, token, width): inputs of block `layer`, from the base runs or from the block before."""
+    slots = states - (2 * base["span"] + 1)
+    recorded = np.flatnonzero(slots < 0)
+    values = look_up(base, base["hidden"][layer], states[recorded])
+    if computed is None or len(recorded) == len(states):
+        return values
+    hidden = _select(computed, slots.clip(min=0))
+    hidden[:, to_device(recorded, hidden)] = values.to(hidden.device)
+    return hidden
+
+
+def _select(states: torch.Tensor, tokens: np.ndarray) -> torch.Tensor:
+    """`states[:, tokens]`, as one copy of whole rows, which is several times faster."""
+    samples, count, width = states.shape
+    rows = (np.arange(samples)[:, None] * count + tokens).ravel()
+    return states.reshape(-1, width).index_select(0, to_device(rows, states)).view(samples, -1, width)
+
+
+def _patch(site: Any, base: Base, record: torch.Tensor, refs: np.ndarray) -> None:
+    tokens = np.flatnonzero(refs >= 0)
+    if len(tokens):
+        overwrite(site, tokens, look_up(base, record, refs.ravel()[tokens]))
+
+
+def _run_mlp_narrowly(model: Any, layout: Layout, base: Base, layer: int, step: Step) -> None:
+    """Spare the MLP the context, the padding, and the tokens whose output is about to be replaced."""
+    needed = step["needs_mlp"].ravel()
+    tokens = np.flatnonzero(needed) if needed.any() else np.array([0])
+    entry, site = model.get(layout["mlp_entry"][layer]), model.get(layout["mlp"][layer])
+    inputs = entry.inputs
+    wide = first_argument(inputs)
+    narrow = _select(wide.reshape(base["samples"], -1, wide.shape[-1]), tokens)
+    entry.inputs = with_first_argument(inputs, narrow if wide.ndim == 3 else narrow.flatten(0, 1))
+
+    output = site.output
+    update = tensor_of(output)
+    # The other slots get any token's update: nothing reads them, unless they are patched below.
+    widened = _select(update.reshape(narrow.shape), (needed.cumsum() - 1).clip(min=0))
+    patched = np.flatnonzero(step["mlp"] >= 0)
+    if len(patched):
+        values = look_up(base, base["mlp"][layer], step["mlp"].ravel()[patched])
+        widened[:, to_device(patched, widened)] = values.to(widened)
+    site.output = with_tensor(output, widened.view(wide.shape))
+
+
+def _packed_inputs(inputs: tuple[tuple, dict], hidden: torch.Tensor, step: Step) -> tuple[tuple, dict]:
+    """A block's arguments for the dummy text, made over for the step's rows. They are told apart by shape alone."""
+    length = first_argument(inputs).shape[1]
+    samples, (rows, slots) = len(hidden), step["position"].shape
+    masks = []
+
+    def rearrange(value: Any) -> Any:
+        if isinstance(value, (tuple, list)):
+            return type(value)(rearrange(item) for item in value)
+        if isinstance(value, dict):
+            return {key: rearrange(item) for key, item in value.items()}
+        if not torch.is_tensor(value) or value.ndim == 0:
+            return value
+        if value.shape == (length,):
+            return torch.arange(slots, device=value.device)
+        if value.shape == (1, 1, length, length):
+            masks.append(_mask(value[0, 0], step))
+            by_row = masks[-1][:, None]
+        elif value.shape[:2] == (1, length):
+            by_row = value[0][to_device(step["position"], value)]
+        else:
+            raise NotImplementedError(f"its blocks take a tensor of shape {tuple(value.shape)}, such as an ALiBi bias")
+        return by_row.expand(samples, *by_row.shape).flatten(0, 1)
+
+    args, kwargs = rearrange(with_first_argument(inputs, None))  # type: ignore[arg-type]
+    if not masks:
+        raise NotImplementedError("some of its blocks take no attention mask, as in a recurrent layer")
+    return with_first_argument((args, kwargs), hidden.view(samples * rows, slots, -1))
+
+
+def _mask(natural: torch.Tensor, step: Step) -> torch.Tensor:
+    """(row, query, key): the model's own mask, sliding window and all, kept only between slots that belong together."""
+    fields = np.array([step["position"], step["lineage"], step["base"], step["start"], step["is_key"]])
+    position, lineage, base, start, is_key = to_device(fields, natural)[:, :, None, :]
+    related = (lineage == lineage.mT) | ((lineage == CONTEXT) & (position < start.mT))
+    visible = related & (base == base.mT) & (position < position.mT) & (is_key > 0)
+    visible.diagonal(dim1=1, dim2=2).fill_(True)
+    hidden_from_view = False if natural.dtype == torch.bool else torch.finfo(natural.dtype).min
+    return natural[position.mT, position].masked_fill(~visible, hidden_from_view)

@@ -1,0 +1,38 @@
+"""From final states to probabilities, through the model's own final norm, head and any capping of its logits."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import nnsight
+import torch
+
+from trace_remote.models.sites import skip_blocks
+
+if TYPE_CHECKING:
+    from trace_remote.models.layout import Layout
+
+
+def read_out(
+    model: Any, layout: Layout, states: torch.Tensor, targets: torch.Tensor, top_k: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For states (token, width): each target's float32 log-probability, and the `top_k` likeliest tokens."""
+    with model.trace(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False):
+        scores = nnsight.save(_score(model, layout, states, targets, top_k))
+    return scores
+
+
+def _score(
+    model: Any, layout: Layout, states: torch.Tensor, targets: torch.Tensor, top_k: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    layers = len(layout["hidden"])
+    skip_blocks(model, layout, range(layers - 1), states[:1, None])
+    skip_blocks(model, layout, range(layers - 1, layers), states[:, None])
+    logits = model.output.logits[:, 0]
+    model.output = None  # or a sandbox would be sent them a second time
+    targets = targets.to(logits.device, non_blocking=logits.is_cuda)
+    top = logits.topk(min(top_k, logits.shape[1])).indices if top_k else targets.new_zeros(len(targets), 0)
+    logits = logits.float()
+    logits -= logits.amax(1, keepdim=True)
+    chosen = logits.gather(1, targets[:, None])[:, 0]
+    return chosen - logits.exp_().sum(1).log(), top

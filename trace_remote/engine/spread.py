@@ -1,0 +1,25 @@
+"""Sigma: the spread of a model's token embeddings. Runs on NDIF too: see `job.py` for what that allows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import nnsight
+import torch
+
+from trace_remote.models.sites import skip_blocks, skip_head
+
+if TYPE_CHECKING:
+    from trace_remote.models.layout import Layout
+
+
+def embedding_spread(model: Any, layout: Layout, ids: list[int]) -> float:
+    """One std over every element of the embedding module's output for these tokens."""
+    distinct, counts = torch.tensor(ids).unique(return_counts=True)
+    with model.trace(input_ids=distinct[:, None], use_cache=False):
+        embedded = nnsight.save(model.get(layout["embedding"]).output[:, 0].detach().to("cpu", torch.float64, copy=True))
+        skip_blocks(model, layout, range(len(layout["hidden"])), model.get(layout["hidden"][0]).input)
+        skip_head(model, layout)
+    weights = counts.double() / len(ids)
+    mean = weights @ embedded.mean(1)
+    return float((weights @ (embedded - mean).square().mean(1)).sqrt())

@@ -1,0 +1,99 @@
+"""Choose the fastest path that gives this model's own numbers, by trying each against a run with no shortcut.
+
+Runs on NDIF too: see `job.py` for what that allows.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import nnsight
+import numpy as np
+import torch
+
+from trace_remote.engine.base import run_base
+from trace_remote.engine.branches import tabulate, take
+from trace_remote.engine.job import final_states
+from trace_remote.engine.packed import run_packed
+from trace_remote.engine.readout import read_out
+from trace_remote.engine.schedule import schedule
+from trace_remote.models.layout import find_layout
+
+if TYPE_CHECKING:
+    from trace_remote.engine.base import Base
+    from trace_remote.engine.branches import Branch, Case, Path, Table
+    from trace_remote.models.layout import Layout
+    from trace_remote.models.structure import Structure
+
+GAP = 300
+"""Empty slots put inside the trial's row: more than in any real row, so a model that counts slots gives itself away."""
+
+
+class Verdict(TypedDict):
+    layout: Layout
+    path: Path
+    reason: str
+    """Why the path is not "packed"."""
+
+
+def examine(model: Any, structure: Structure, ids: list[int], paths: list[Path]) -> Verdict | str:
+    """The layout and the first of `paths` that is right, or the reason why the model can't be traced."""
+    with torch.no_grad():
+        layout = find_layout(model, structure, ids)
+        if isinstance(layout, str):
+            return layout
+        layers = len(layout["hidden"])
+        cases = [_trial(ids, layers)]
+        table, _ = tabulate(cases, layers)
+        base = run_base(model, layout, cases, table)
+        truth = final_states(model, layout, "full", 0, base, table)[0].float()
+        if not _head_is_reachable(model, layout, ids, base):
+            return "its logits don't follow from the last block's output alone"
+        # Rounding grows with depth, but stays far below what the patches themselves do.
+        allowed = (truth - truth[0]).norm() * (1e-3 if layout["dtype"] in ("float32", "float64") else 0.15)
+        reason = ""
+        for path in paths:
+            try:
+                wrong = not (_try_path(model, layout, path, base, table).float() - truth).norm() <= allowed
+                problem = f"a trial of the {path} path gave other numbers" if wrong else ""
+            except Exception as error:  # whatever a block raises on rows that it was not written for
+                problem = str(error).strip().splitlines()[-1][:200]
+            if not problem:
+                return {"layout": layout, "path": path, "reason": reason}
+            reason = reason or problem
+        return reason
+
+
+def _trial(ids: list[int], layers: int) -> Case:
+    """Patches strong enough to show in any precision, born early and late, after a context."""
+    last = len(ids) - 1
+    branches: list[Branch] = [("clean", ())]
+    for module, position, first in (("attn", 2, 0), ("mlp", last - 1, 0), ("mlp", last, layers // 2)):
+        branches.append(("clean", ((module, position, first, layers, "zero"),)))
+    branches.append(("clean", (("attn", last, layers - 1, layers, "zero"),)))
+    return {"ids": ids, "corruption": None, "samples": 1, "reads": [last], "targets": [0], "top_k": 0, "branches": branches}
+
+
+def _try_path(model: Any, layout: Layout, path: Path, base: Base, table: Table) -> torch.Tensor:
+    layers, rows = len(layout["hidden"]), np.arange(len(table["case"]))
+    if not path.startswith("packed"):
+        return torch.cat([final_states(model, layout, path, 0, base, take(table, row))[0] for row in rows[:, None]])
+    steps, reads = schedule(table, layers, GAP)
+    first_slot = 2 * table["span"] + 1
+    padding = {"state": first_slot - 1, "lineage": -1, "base": -1, "attn": -1, "mlp": -1}
+    spread: list[Any] = []
+    for step in steps:
+        fields: Any = step and {**step, "state": step["state"] + GAP * (step["state"] >= first_slot)}
+        # The gap follows the first context token, so every computed slot moves up by its length.
+        spread.append(
+            fields and {name: np.insert(row, [1] * GAP, padding.get(name, 0), axis=1) for name, row in fields.items()}
+        )
+    return run_packed(model, layout, base, spread, reads + GAP * (reads >= first_slot), narrow=path == "packed")[0]
+
+
+def _head_is_reachable(model: Any, layout: Layout, ids: list[int], base: Base) -> bool:
+    with model.trace(input_ids=torch.tensor([ids]), use_cache=False):
+        expected = nnsight.save(model.output.logits[0].float().log_softmax(1).max(1))
+    found, _ = read_out(model, layout, base["hidden"][-1][: len(ids)], expected.indices, 0)
+    tolerance = 1e-3 if layout["dtype"] in ("float32", "float64") else 0.5
+    return bool((found - expected.values).abs().max() < tolerance)

@@ -1,0 +1,72 @@
+"""What an experiment is, and what all of them share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from trace_remote.errors import TraceError
+
+if TYPE_CHECKING:
+    from trace_remote.engine.branches import Answer, Branch, Case
+    from trace_remote.engine.model import Model
+    from trace_remote.facts.fact import Fact
+    from trace_remote.models.tokens import Encoding
+    from trace_remote.store.schema import Record
+
+CLEAN: Branch = ("clean", ())
+CORRUPTED: Branch = ("corrupted", ())
+
+
+class Experiment(ABC):
+    name: ClassVar[str]
+    """Its key in the store."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Every choice that its numbers depend on."""
+
+    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
+        """Measure what `plan` needs from the model, whose weights have this identity. The result is recorded."""
+        return {}
+
+    @abstractmethod
+    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case: ...
+
+    @abstractmethod
+    def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
+        """The answer to `plan`'s case, as the schema's variables."""
+
+
+def encode(model: Model, fact: Fact) -> Encoding:
+    return model.tokens.encode(fact.text, len(fact.prompt), fact.subject_span)
+
+
+def scoring_case(encoding: Encoding, branches: list[Branch]) -> Case:
+    """A case that scores the whole object, teacher-forced, on the clean prompt."""
+    ids = encoding.prompt + encoding.object[:-1]
+    return {
+        "ids": ids,
+        "corruption": None,
+        "samples": 1,
+        "reads": list(range(encoding.last, len(ids))),
+        "targets": encoding.object,
+        "top_k": 0,
+        "branches": branches,
+    }
+
+
+def positions_of(choice: str, encoding: Encoding) -> range:
+    """The prompt's tokens that "all" or "subject_last" stands for."""
+    return range(len(encoding.prompt)) if choice == "all" else range(encoding.subject_last, encoding.subject_end)
+
+
+def require_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise TraceError(f"{name} is {value!r}: choose from {', '.join(choices)}.")
+
+
+def require_count(name: str, value: Any, most: int, least: int = 1) -> None:
+    if not isinstance(value, int) or not least <= value <= most:
+        raise TraceError(f"{name} is {value!r}: give a whole number from {least} to {most:,}.")

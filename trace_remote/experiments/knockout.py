@@ -1,0 +1,60 @@
+"""Knockout: zero a module's updates over a few layers, and see which tokens the subject's state still promotes."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trace_remote.experiments.experiment import (
+    CLEAN,
+    Experiment,
+    positions_of,
+    require_choice,
+    require_count,
+    scoring_case,
+)
+from trace_remote.store.schema import UPDATES
+
+if TYPE_CHECKING:
+    from trace_remote.engine.branches import Answer, Branch, Case
+    from trace_remote.engine.model import Model
+    from trace_remote.facts.fact import Fact
+    from trace_remote.models.tokens import Encoding
+    from trace_remote.store.schema import Record
+
+
+@dataclass(frozen=True)
+class Knockout(Experiment):
+    name = "knockout"
+
+    span: int = 5
+    positions: str = "subject_last"
+    readout: str = "subject_last"
+    top: int = 500
+
+    def __post_init__(self) -> None:
+        require_count("The span", self.span, 1000)
+        require_choice("positions", self.positions, ("subject_last", "all"))
+        require_choice("readout", self.readout, ("subject_last", "last"))
+        require_count("The number of top tokens", self.top, 5000)
+
+    def settings(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
+        positions = positions_of(self.positions, encoding)
+        branches: list[Branch] = [
+            ("clean", tuple((module, position, layer, layer + self.span, "zero") for position in positions))
+            for module in UPDATES
+            for layer in range(model.layers)
+        ]
+        read = encoding.last if self.readout == "last" else encoding.subject_last
+        return {**scoring_case(encoding, [CLEAN, *branches]), "reads": [read], "targets": [0], "top_k": self.top}
+
+    def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
+        top = answer["top"][:, 0].numpy()
+        distinct, where = np.unique(top, return_inverse=True)
+        tokens = np.array(model.tokens.texts(distinct.tolist()), dtype=object)[where]
+        return {"top_tokens_clean": tokens[0], "top_tokens": tokens[1:].reshape(len(UPDATES), model.layers, -1)}

@@ -1,0 +1,69 @@
+"""Restoration: corrupt the subject, put one clean state back, and see how much of the fact returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trace_remote.experiments.experiment import (
+    CLEAN,
+    CORRUPTED,
+    Experiment,
+    positions_of,
+    require_choice,
+    require_count,
+)
+from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
+from trace_remote.store.schema import MODULES
+
+if TYPE_CHECKING:
+    from trace_remote.engine.branches import Answer, Branch, Case
+    from trace_remote.engine.model import Model
+    from trace_remote.facts.fact import Fact
+    from trace_remote.models.tokens import Encoding
+    from trace_remote.store.schema import Record
+
+
+@dataclass(frozen=True)
+class Restoration(Experiment):
+    name = "restoration"
+
+    positions: str = "all"
+    window: int = 10
+    noise: Noise = DEFAULT_NOISE
+    direct: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("positions", self.positions, ("all", "subject_last"))
+        require_count("The window", self.window, 1000)
+
+    def settings(self) -> dict[str, Any]:
+        return {"positions": self.positions, "window": self.window, "direct": self.direct, **self.noise.settings()}
+
+    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
+        return {"noise_std": self.noise.level(model, weights)}
+
+    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
+        directions = [("corrupted", "clean"), ("clean", "corrupted")][: 1 + self.direct]
+        branches: list[Branch] = [
+            (base, ((module, position, *self._layers(module, layer, model.layers), source),))
+            for base, source in directions
+            for module in MODULES
+            for position in positions_of(self.positions, encoding)
+            for layer in range(model.layers)
+        ]
+        return self.noise.case(fact, encoding, prepared["noise_std"], [CLEAN, CORRUPTED, *branches])
+
+    def _layers(self, module: str, layer: int, layers: int) -> tuple[int, int]:
+        if module == "hidden":
+            return layer, layer + 1
+        return max(0, layer - self.window // 2), min(layers, layer + (self.window + 1) // 2)
+
+    def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
+        p = answer["p"].numpy()
+        positions = positions_of(self.positions, encoding)
+        grids = np.full((1 + self.direct, len(MODULES), len(encoding.prompt), model.layers), np.nan, dtype=p.dtype)
+        grids[:, :, positions] = p[2:].reshape(len(grids), len(MODULES), len(positions), model.layers)
+        return {"p_clean": p[0], "p_corrupted": p[1], **dict(zip(("p_restored", "p_held"), grids, strict=False))}

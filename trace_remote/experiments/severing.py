@@ -1,0 +1,69 @@
+"""Severing: restore the last subject token's hidden state while one of its modules is kept from responding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trace_remote.errors import TraceError
+from trace_remote.experiments.experiment import CLEAN, CORRUPTED, Experiment, require_count
+from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
+from trace_remote.store.schema import UPDATES
+
+if TYPE_CHECKING:
+    from trace_remote.engine.branches import Answer, Branch, Case
+    from trace_remote.engine.model import Model
+    from trace_remote.facts.fact import Fact
+    from trace_remote.models.tokens import Encoding
+    from trace_remote.store.schema import Record
+
+
+@dataclass(frozen=True)
+class Severing(Experiment):
+    name = "severing"
+
+    noise: Noise = DEFAULT_NOISE
+    layers: tuple[int, ...] | None = None
+    """The layers to pin; None for all."""
+
+    def settings(self) -> dict[str, Any]:
+        return {"layers": "all" if self.layers is None else sorted(set(self.layers)), **self.noise.settings()}
+
+    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
+        if self.layers == ():
+            raise TraceError("There is no layer to sever: name at least one, or leave layers unset for all.")
+        for layer in self.layers or ():
+            require_count(f"A layer to sever in {model.name}", layer, model.layers - 1, least=0)
+        return {"noise_std": self.noise.level(model, weights)}
+
+    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
+        position, layers = encoding.subject_last, range(model.layers)
+        pinned = [(0, model.layers)] if self.layers is None else [(layer, layer + 1) for layer in self.layers]
+
+        def branch(restored: int, module: str, spans: Sequence[tuple[int, int]]) -> Branch:
+            # Up to the restored layer a pin would only write what is there already.
+            pins = [(module, position, max(first, restored + 1), stop, "corrupted") for first, stop in spans]
+            return "corrupted", (("hidden", position, restored, restored + 1, "clean"), *pins)
+
+        branches = [
+            CLEAN,
+            CORRUPTED,
+            *(branch(layer, "hidden", []) for layer in layers),
+            *(branch(layer, module, pinned) for module in UPDATES for layer in layers),
+            *(branch(layer - 1, module, [(layer, layer + 1)]) for module in UPDATES for layer in layers[1:]),
+        ]
+        return self.noise.case(fact, encoding, prepared["noise_std"], branches)
+
+    def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
+        p = answer["p"].numpy()
+        unsevered, severed, alone = np.split(p[2:], [model.layers, (1 + len(UPDATES)) * model.layers])
+        return {
+            "p_clean": p[0],
+            "p_corrupted": p[1],
+            "p_unsevered": unsevered,
+            "p_severed": severed.reshape(len(UPDATES), -1),
+            "p_severed_alone": np.insert(alone.reshape(len(UPDATES), model.layers - 1), 0, np.nan, axis=1),
+        }

@@ -1,0 +1,1 @@
+"""Facts from files, and reference paragraphs about their subjects."""

@@ -1,0 +1,15 @@
+"""The data that ships with the package. All of it is model-written."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+BUILTIN = "builtin"
+_DATA = Path(__file__).parent / "data"
+FACTS = _DATA / "facts.csv"
+PARAGRAPHS = _DATA / "paragraphs.jsonl"
+
+
+def noise_subjects() -> list[str]:
+    """The names whose embeddings set the default noise. Changing this list would change every default result."""
+    return (_DATA / "noise_subjects.txt").read_text(encoding="utf-8").splitlines()

@@ -1,0 +1,182 @@
+"""Get a causal model and its tokenizer from the Hub or a folder, or say in one line why not."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from shutil import rmtree
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import try_to_load_from_cache
+
+from trace_remote.errors import TraceError, first_line
+
+DTYPES = ("float32", "bfloat16", "float16")
+QUANTIZATIONS = ("nf4", "int8")
+MAX_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model on the Hub or in a folder."""
+
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    def config(self) -> Any:
+        with self.explained():
+            config = transformers.AutoConfig.from_pretrained(self.name, **self._options)
+        masked = any(name.endswith("ForMaskedLM") for name in config.architectures or [])
+        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or self.trust_remote_code
+        if masked or not causal or getattr(config, "is_encoder_decoder", False):
+            raise TraceError(
+                f"{self.name} is an encoder or another kind of model ({config.model_type}), not a causal language "
+                "model: name one that predicts the next token, such as openai-community/gpt2."
+            )
+        return config
+
+    def tokenizer(self) -> Any:
+        with self.explained():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._options)
+        if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+            raise TraceError(f"{self.name} has no tokenizer files: save the tokenizer beside the model.")
+        return tokenizer
+
+    def commit(self) -> str:
+        """The Hub commit that has been downloaded; empty for a folder."""
+        cached = None if Path(self.name).is_dir() else try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        return Path(cached).parent.name if isinstance(cached, str) else ""
+
+    def skeleton(self) -> Any:
+        """The model's modules, without their weights."""
+        config = self.config()
+        with self.explained(), torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
+
+    def weights(self, dtype: Any, device_map: Any, quantize: str | None, max_memory: dict | None) -> Any:
+        config = self.config()
+        device_map = default_device() if device_map is None else device_map
+        dtype = choose_dtype(dtype, device_map, config)
+        # accelerate writes here only if some weights must go to disk and can't be read from the checkpoint itself.
+        offload_folder = tempfile.mkdtemp(prefix="trace-remote-offload-")
+        try:
+            with self.explained():
+                hf, report = transformers.AutoModelForCausalLM.from_pretrained(
+                    self.name,
+                    dtype=dtype,
+                    device_map=device_map,
+                    max_memory=max_memory,
+                    offload_folder=offload_folder,
+                    use_safetensors=True,
+                    output_loading_info=True,
+                    **({"quantization_config": quantization_config(quantize, dtype)} if quantize else {}),
+                    **self._options,
+                )
+        except BaseException:
+            rmtree(offload_folder)
+            raise
+        weakref.finalize(hf, rmtree, offload_folder, ignore_errors=True)
+        if missing := sorted(report["missing_keys"]):
+            raise TraceError(
+                f"{self.name} has no weights for {missing[0]} ({len(missing)} missing in all), which would be left "
+                "random: name a checkpoint that was saved as a causal language model."
+            )
+        return hf
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Load quietly, and turn the libraries' errors into one line."""
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()
+        try:
+            yield
+        except TraceError:
+            raise
+        except torch.OutOfMemoryError as error:
+            raise TraceError(
+                f"{self.name} does not fit on the GPU: spread it with device_map='auto' (--device-map auto), or "
+                "shrink it with quantize='nf4' (--quantize nf4)."
+            ) from error
+        except (OSError, ValueError, ImportError) as error:
+            raise TraceError(f"Can't load {self.name}: {_diagnose(error)}") from error
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+
+
+def _diagnose(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, hub_errors.GatedRepoError):
+            return "it is gated. Accept its licence on huggingface.co, then run `hf auth login`."
+        if isinstance(cause, hub_errors.RevisionNotFoundError):
+            return "it has no such revision. Name a branch, tag or commit from its page."
+        if isinstance(cause, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
+            return "there is no such folder or public model. Check the spelling, or run `hf auth login` if it is private."
+        if isinstance(cause, hub_errors.LocalEntryNotFoundError):
+            return "the Hub did not serve it, and it is not in the cache. Check its spelling and your connection."
+        cause = cause.__cause__
+    if "trust_remote_code" in str(error):
+        return "it runs its own code. Read that code, then allow it with trust_remote_code=True (--trust-remote-code)."
+    if "safetensors" in str(error):
+        return "it has no safetensors weights, and pickles are not loaded. Name a revision or a copy that has them."
+    return f"{first_line(error)} Check that it is a whole checkpoint that this transformers release knows."
+
+
+def default_device() -> str:
+    """One GPU if there is one; under torchrun, each process's own."""
+    if not torch.cuda.is_available():
+        return "cpu"
+    return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+
+
+def choose_dtype(dtype: Any, device_map: Any, config: Any) -> torch.dtype:
+    """What was asked for; else float32 on a CPU, and on a GPU the precision that the weights were saved in."""
+    if dtype is None:
+        on_cpu = str(device_map) == "cpu" or not torch.cuda.is_available()
+        dtype = "float32" if on_cpu else getattr(config, "dtype", None) or "float32"
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise TraceError(f"The dtype {name!r} is not supported: choose from {', '.join(DTYPES)}.")
+    return getattr(torch, name)
+
+
+def quantization_config(quantize: str, dtype: torch.dtype) -> Any:
+    if quantize not in QUANTIZATIONS:
+        raise TraceError(f"The quantisation {quantize!r} is not supported: choose from {', '.join(QUANTIZATIONS)}.")
+    if quantize == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def quantization_of(hf: Any) -> str:
+    """The name of a loaded model's quantisation, or "none"."""
+    config = getattr(hf.config, "quantization_config", None)
+    if config is None:
+        return "none"
+    settings = config if isinstance(config, dict) else config.to_dict()
+    if settings.get("load_in_4bit"):
+        return settings["bnb_4bit_quant_type"]
+    return "int8" if settings.get("load_in_8bit") else str(settings.get("quant_method"))
+
+
+def token_limit(config: Any) -> int:
+    """The most tokens in a fact. Past its original length, a model may rescale its positions by the batch's length."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    lengths = [getattr(text, "max_position_embeddings", None)]
+    if rope.get("rope_type") == "longrope":
+        lengths.append(rope.get("original_max_position_embeddings"))
+    return min([MAX_TOKENS, *(length for length in lengths if length and length > 0)])

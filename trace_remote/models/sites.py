@@ -1,0 +1,44 @@
+"""Read and replace what a module passes on, whether it returns a tensor or a tuple.
+
+Runs on NDIF too: see `engine/job.py` for what that allows.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from trace_remote.models.layout import Layout
+
+
+def tensor_of(output: Any) -> Any:
+    return output[0] if isinstance(output, (tuple, list)) else output
+
+
+def with_tensor(output: Any, tensor: torch.Tensor) -> Any:
+    """`output`, with `tensor` in the place of its own."""
+    return (tensor, *output[1:]) if isinstance(output, (tuple, list)) else tensor
+
+
+def first_argument(inputs: tuple[tuple, dict]) -> Any:
+    args, kwargs = inputs
+    return next(iter([*args, *kwargs.values()]), None)
+
+
+def with_first_argument(inputs: tuple[tuple, dict], tensor: torch.Tensor) -> tuple[tuple, dict]:
+    args, kwargs = inputs
+    return ((tensor, *args[1:]), kwargs) if args else (args, {**kwargs, next(iter(kwargs)): tensor})
+
+
+def skip_blocks(model: Any, layout: Layout, layers: range, hidden: torch.Tensor) -> None:
+    """Inside a trace: have each of these blocks give `hidden` without running."""
+    for layer in layers:
+        length = layout["tuple_length"][layer]
+        model.get(layout["hidden"][layer]).skip((hidden, *[None] * (length - 1)) if length else hidden)
+
+
+def skip_head(model: Any, layout: Layout) -> None:
+    """Inside a trace: compute no logits."""
+    model.get(layout["head"]).skip(torch.zeros(1, 1, 1))

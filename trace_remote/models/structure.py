@@ -1,0 +1,81 @@
+"""What a model's module tree says about it, with no weights and no forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from torch import nn
+
+from trace_remote.errors import TraceError
+
+ROLES = ("blocks", "attn", "mlp", "embedding", "head")
+
+
+class Kind(TypedDict):
+    """Blocks that are built alike, and so share a layout."""
+
+    layers: list[int]
+    children: list[str]
+    """Every module inside such a block, by its path from the block."""
+    weighted: list[str]
+    """Those that hold a matrix, themselves or further down."""
+    leaves: list[str]
+    """Those that hold no other module."""
+
+
+class Structure(TypedDict):
+    embedding: str
+    head: str
+    blocks: list[str]
+    kinds: list[Kind]
+    named: dict[str, str]
+    """The modules that the user named."""
+
+
+def read_structure(hf: Any, named: Mapping[str, str]) -> Structure:
+    """Find the embedding, the blocks and the head, and sort the blocks into kinds."""
+    if unknown := sorted(set(named) - set(ROLES)):
+        raise TraceError(f"There is no module role {unknown[0]!r}: name any of {', '.join(ROLES)}.")
+    modules = dict(hf.named_modules())
+    paths = {id(module): path for path, module in modules.items()}
+    found = {
+        "embedding": named.get("embedding") or paths.get(id(hf.get_input_embeddings())),
+        "head": named.get("head") or paths.get(id(hf.get_output_embeddings())),
+        "blocks": named.get("blocks") or paths.get(id(_largest_stack(hf))),
+    }
+    for role, path in found.items():
+        if path not in modules:
+            raise TraceError(
+                f"{type(hf).__name__} has no {role} module{f' at {path!r}' if path else ''}: load a causal language "
+                f"model, or give the module's path with modules={{{role!r}: ...}} (--module {role}=PATH)."
+            )
+    blocks = [f"{found['blocks']}.{name}" for name, _ in modules[found["blocks"]].named_children()]
+    kinds: dict[tuple, Kind] = {}
+    for layer, path in enumerate(blocks):
+        inside = {name: module for name, module in modules[path].named_modules() if name}
+        kind = kinds.setdefault(
+            tuple((name, type(module)) for name, module in inside.items()),
+            {
+                "layers": [],
+                "children": list(inside),
+                "weighted": [name for name, module in inside.items() if any(p.ndim > 1 for p in module.parameters())],
+                "leaves": [name for name, module in inside.items() if not any(True for _ in module.children())],
+            },
+        )
+        kind["layers"].append(layer)
+    return {
+        "embedding": str(found["embedding"]),
+        "head": str(found["head"]),
+        "blocks": blocks,
+        "kinds": list(kinds.values()),
+        "named": dict(named),
+    }
+
+
+def _largest_stack(hf: Any) -> nn.Module | None:
+    # Only the decoder is searched: a multimodal model's vision tower is a stack of blocks too.
+    for root in (hf.get_decoder(), hf):
+        if stacks := [module for module in root.modules() if isinstance(module, nn.ModuleList)]:
+            return max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
+    return None

@@ -1,0 +1,79 @@
+"""Token spans from character offsets, and tokens as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from trace_remote.errors import TraceError
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A prompt and its object, tokenised together."""
+
+    prompt: list[int]
+    object: list[int]
+    subject_start: int
+    subject_end: int
+    """One past the subject's last token."""
+
+    @property
+    def subject_last(self) -> int:
+        return self.subject_end - 1
+
+    @property
+    def last(self) -> int:
+        return len(self.prompt) - 1
+
+
+class Tokens:
+    """A tokenizer, with the rule for the beginning-of-sequence token settled."""
+
+    def __init__(self, tokenizer: Any, bos: bool | None, limit: int) -> None:
+        if not getattr(tokenizer, "is_fast", False):
+            raise TraceError(f"{type(tokenizer).__name__} gives no character offsets: pass a fast tokenizer.")
+        self.tokenizer = tokenizer
+        self.limit = limit
+        """The most tokens that a fact may have."""
+        default = tokenizer("a", return_special_tokens_mask=True)
+        leading = default["input_ids"][: default["special_tokens_mask"].index(0)]
+        if bos and not leading:
+            if tokenizer.bos_token_id is None:
+                raise TraceError("This tokenizer has no beginning-of-sequence token: leave bos unset.")
+            leading = [tokenizer.bos_token_id]
+        self.leading: list[int] = [] if bos is False else leading
+        self._texts: dict[int, str] = {}
+
+    def plain(self, text: str) -> list[int]:
+        """The ids of `text`, with no special token added."""
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def encode(self, text: str, prompt_length: int, subject: tuple[int, int]) -> Encoding:
+        """Tokenise `text`, whose first `prompt_length` characters are the prompt and the rest its object."""
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        leading = [] if ids[: len(self.leading)] == self.leading else self.leading
+        if len(leading) + len(ids) > self.limit:
+            raise TraceError(
+                f"The fact {text[:40]!r}... has {len(leading) + len(ids):,} tokens: shorten it to {self.limit:,}."
+            )
+        split = next((index for index, (_, end) in enumerate(offsets) if end > prompt_length), len(ids))
+        inside = [index for index, (start, end) in enumerate(offsets) if end > subject[0] and start < subject[1]]
+        if not inside or inside[-1] >= split or (split == len(ids) and prompt_length < len(text)):
+            raise TraceError(f"This tokenizer does not keep subject and object apart in {text!r}: reword the prompt.")
+        return Encoding(leading + ids[:split], ids[split:], len(leading) + inside[0], len(leading) + inside[-1] + 1)
+
+    def texts(self, ids: Iterable[int]) -> list[str]:
+        """Each token as text, with its leading space."""
+        ids = list(ids)
+        if new := list(set(ids) - self._texts.keys()):
+            # SentencePiece drops a text's leading space, so each token is decoded behind another.
+            anchor = self.plain("a")[-1]
+            start, *texts = self.tokenizer.backend_tokenizer.decode_batch(
+                [[anchor], *([anchor, token] for token in new)], skip_special_tokens=False
+            )
+            for token, text in zip(new, texts, strict=True):
+                self._texts[token] = text[len(start) :].replace("\0", "␀")  # a NUL would end the text in a file
+        return [self._texts[token] for token in ids]

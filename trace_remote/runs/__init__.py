@@ -1,0 +1,1 @@
+"""Take experiments over many facts: jobs, resuming, progress, shards, and the study."""

@@ -1,0 +1,83 @@
+"""The three experiments as functions.
+
+Each runs whatever facts it is given and returns their dataset. With a `store`, results are saved as they come, and
+those already there are not computed again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import xarray as xr
+
+from trace_remote.experiments.knockout import Knockout
+from trace_remote.experiments.noise import Noise
+from trace_remote.experiments.restoration import Restoration
+from trace_remote.experiments.severing import Severing
+from trace_remote.facts.fact import Fact
+from trace_remote.runs.runner import Progress, Runner, StorePath, distinct, no_progress
+
+if TYPE_CHECKING:
+    from trace_remote.engine.model import Model
+
+
+def restore(
+    model: Model,
+    facts: Fact | Iterable[Fact],
+    positions: str = Restoration.positions,
+    window: int = Restoration.window,
+    noise: Noise = Restoration.noise,
+    store: StorePath = None,
+    *,
+    direct: bool = False,
+    progress: Progress = no_progress,
+) -> xr.Dataset:
+    """Corrupt each fact's subject, and restore each module at each token and layer.
+
+    Args:
+        positions: "all", or "subject_last" for the last subject token alone.
+        window: How many layers of attention or MLP are restored together.
+        direct: Also measure `p_held`, the clean run with that one state corrupted. It doubles the cost.
+    """
+    return Runner(model, Restoration(positions, window, noise, direct), store).results(distinct(facts), progress)
+
+
+def sever(
+    model: Model,
+    facts: Fact | Iterable[Fact],
+    noise: Noise = Severing.noise,
+    store: StorePath = None,
+    *,
+    layers: Iterable[int] | None = None,
+    progress: Progress = no_progress,
+) -> xr.Dataset:
+    """Restore the last subject token's hidden state, with its attention or MLP pinned to the corrupted run.
+
+    Args:
+        layers: Pin only these layers. A pin acts only above the restored layer.
+    """
+    experiment = Severing(noise, None if layers is None else tuple(layers))
+    return Runner(model, experiment, store).results(distinct(facts), progress)
+
+
+def knockout(
+    model: Model,
+    facts: Fact | Iterable[Fact],
+    store: StorePath = None,
+    *,
+    span: int = Knockout.span,
+    positions: str = Knockout.positions,
+    readout: str = Knockout.readout,
+    top: int = Knockout.top,
+    progress: Progress = no_progress,
+) -> xr.Dataset:
+    """Zero attention's or the MLP's updates from each layer on, and keep the top tokens of the final state.
+
+    Args:
+        span: How many layers are zeroed together.
+        positions: Where they are zeroed: "subject_last" or "all".
+        readout: Whose final state is read: "subject_last" or "last".
+        top: How many tokens to keep.
+    """
+    return Runner(model, Knockout(span, positions, readout, top), store).results(distinct(facts), progress)

@@ -1,0 +1,121 @@
+"""Choose the facts that a model knows, and record why the others were passed over."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trace_remote.errors import TraceError
+from trace_remote.experiments.experiment import encode, require_count, scoring_case
+from trace_remote.experiments.selection import Selection
+from trace_remote.facts.fact import Fact
+from trace_remote.runs.runner import Progress, Runner, StorePath, distinct, no_progress
+from trace_remote.store.catalog import Store
+from trace_remote.store.schema import Record
+
+if TYPE_CHECKING:
+    from trace_remote.engine.model import Model
+
+log = logging.getLogger(__name__)
+
+
+class KnownFacts(list[Fact]):
+    """The facts that a model knows, in their order."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.skipped: dict[Fact, str] = {}
+        """Those passed over on the way, each with the reason."""
+        self.stored = Store({})
+        """The record of both, if there is a store."""
+
+
+def known(
+    model: Model,
+    facts: Fact | Iterable[Fact],
+    n: int | None = 100,
+    *,
+    store: StorePath = None,
+    progress: Progress = no_progress,
+) -> KnownFacts:
+    """The first `n` facts (all, for None) whose object greedy decoding gives."""
+    candidates = distinct(facts)
+    wanted = len(candidates) if n is None else n
+    require_count("n", wanted, 10**9)
+    runner = Runner(model, Selection(), store)
+    reasons: dict[str, str] = {}
+    if runner.run and runner.run.begin() and (stored := runner.run.dataset()) is not None:
+        reasons = dict(zip(stored.prompt.values, stored.skipped.values[0], strict=True))
+
+    chosen = KnownFacts()
+    fresh: dict[str, Record] = {}
+    seen = []
+    progress(Selection.name, 0, wanted)
+    for index, (label, fact) in enumerate(candidates.items()):
+        if label not in reasons and label not in fresh:
+            # Enough, as a rule, to end the search in one go: each round is a job on NDIF.
+            ahead = islice(candidates.items(), index, index + min(32 + 6 * (wanted - len(chosen)), 2000))
+            fresh |= _examine(runner, {label: fact for label, fact in ahead if label not in reasons})
+        seen.append(label)
+        if reason := reasons[label] if label in reasons else fresh[label]["skipped"]:
+            chosen.skipped[fact] = reason
+        else:
+            chosen.append(fact)
+            progress(Selection.name, len(chosen), wanted)
+        if len(chosen) == wanted:
+            break
+
+    if runner.run:
+        if records := {label: fresh[label] for label in seen if label in fresh}:
+            runner.run.add(runner.dataset(records))
+            runner.run.compact()
+        chosen.stored = Store({runner.run: seen})
+    if not chosen:
+        fact, reason = next(iter(chosen.skipped.items()))
+        raise TraceError(
+            f"{model.name} knows 0 of the {len(candidates):,} facts (for {fact.prompt!r}, {reason}): try easier "
+            "facts or a larger model."
+        )
+    if n is not None and len(chosen) < n:
+        log.warning("%s knows only %d of the %d facts, not the %d asked for.", model.name, len(chosen), len(candidates), n)
+    progress(Selection.name, len(chosen), len(chosen))
+    return chosen
+
+
+def _examine(runner: Runner, facts: dict[str, Fact]) -> dict[str, Record]:
+    records = {}
+    for label, fact in facts.items():
+        try:
+            encode(runner.model, fact)
+        except TraceError as error:
+            records[label] = runner.describe(fact, None) | {"p_clean": np.float32("nan"), "skipped": str(error)}
+    for measured in runner.measure({label: fact for label, fact in facts.items() if label not in records}):
+        records |= measured
+    return records
+
+
+def own_answer(model: Model, prompt: str, subject: str) -> Fact:
+    """The fact whose object is the model's own next token, or as many as it takes to have some text."""
+    probe = Fact(prompt, subject, "?")
+    encoding = model.tokens.encode(probe.prompt, len(probe.prompt), probe.subject_span)
+    answer: list[int] = []
+    for _ in range(4):
+        case = scoring_case(encoding, [("clean", ())])
+        ids = encoding.prompt + answer
+        case.update({"ids": ids, "reads": [len(ids) - 1], "targets": [0], "top_k": 1})
+        (found,) = model.answer([("", case)], None)
+        answer.append(int(found[""]["top"]))
+        text = model.tokenizer.decode(answer)
+        if text.strip() and "\ufffd" not in text:
+            fact = Fact(probe.prompt, subject, text, subject_at=probe.subject_at)
+            if encode(model, fact).object == answer:
+                return fact
+            break
+    raise TraceError(
+        f"{model.name} goes on with {text!r}, which is not a next word: name the object to trace (--object), or "
+        "end the prompt just before it."
+    )

@@ -1,0 +1,139 @@
+"""Run one experiment over many facts, storing each job's results as it ends."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import xarray as xr
+
+from trace_remote.errors import TraceError
+from trace_remote.experiments.experiment import Experiment, encode
+from trace_remote.facts.fact import Fact
+from trace_remote.store.catalog import Store
+from trace_remote.store.run import Run
+from trace_remote.store.schema import Record, assemble, join_facts
+
+if TYPE_CHECKING:
+    from trace_remote.engine.model import Model
+    from trace_remote.models.tokens import Encoding
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+"""Called with an experiment's name, the facts done and the facts in all."""
+StorePath: TypeAlias = str | os.PathLike | None
+
+
+def no_progress(name: str, done: int, total: int) -> None:
+    pass
+
+
+def distinct(facts: Fact | Iterable[Fact]) -> dict[str, Fact]:
+    """The facts by id, in their order."""
+    listed = [facts] if isinstance(facts, Fact) else list(facts)
+    if not listed or not all(isinstance(fact, Fact) for fact in listed):
+        raise TraceError("There are no facts to run: give a Fact or a list of them, as read_facts returns.")
+    return {fact.id: fact for fact in listed}
+
+
+class Runner:
+    """An experiment on a model, as that model is now."""
+
+    def __init__(self, model: Model, experiment: Experiment, store: StorePath) -> None:
+        self.model = model
+        self.experiment = experiment
+        self.settings = {**model.identity(), **experiment.settings()}
+        self.run = None if store is None else Run.of(Path(store), experiment.name, model.name, self.settings)
+
+    @cached_property
+    def _prepared(self) -> dict[str, Any]:
+        return self.experiment.prepare(self.model, self.settings["weights"])
+
+    def measure(self, facts: dict[str, Fact]) -> Iterator[dict[str, Record]]:
+        """The facts' records, a job at a time. Nothing is stored."""
+        # All are tokenised first, so that a bad fact stops the run at once and not hours in.
+        encodings = {label: encode(self.model, fact) for label, fact in facts.items()}
+        if not encodings:
+            return
+        prepared = self._prepared
+        cases = (
+            (label, self.experiment.plan(self.model, facts[label], encoding, prepared))
+            for label, encoding in encodings.items()
+        )
+        for answers in self.model.answer(cases, self.run.folder if self.run else None):
+            for label, answer in answers.items():
+                if answer["p"].isnan().any():
+                    raise TraceError(
+                        f"{self.model.name} overflowed in {self.settings['dtype']} on {facts[label].prompt!r}: use "
+                        "bfloat16 or float32, or less noise."
+                    )
+            yield {
+                label: self.describe(facts[label], encodings[label])
+                | self.experiment.label(self.model, encodings[label], answer)
+                for label, answer in answers.items()
+            }
+
+    def describe(self, fact: Fact, encoding: Encoding | None) -> Record:
+        """The fact's coordinates; with no tokens if it can't be tokenised."""
+        return {
+            "text": fact.prompt,
+            "subject": fact.subject,
+            "object": fact.object,
+            "relation": fact.relation,
+            "source": fact.source,
+            "tokens": np.array(self.model.tokens.texts(encoding.prompt) if encoding else [""], dtype=object),
+            "n_tokens": len(encoding.prompt) if encoding else 0,
+            "subject_start": encoding.subject_start if encoding else 0,
+            "subject_end": encoding.subject_end if encoding else 0,
+        }
+
+    def dataset(self, records: dict[str, Record]) -> xr.Dataset:
+        metadata = {
+            "experiment": self.experiment.name,
+            "revision": self.model.revision,
+            **self.settings,
+            **self._prepared,
+            **self.model.provenance(),
+            "path": self.model.path,
+            "versions": _versions(),
+        }
+        # netCDF has no attribute for a truth value, and would turn a list of one into a number.
+        attrs = {name: json.dumps(value) if isinstance(value, bool | list) else value for name, value in metadata.items()}
+        model = {"model": self.model.name, "n_layers": self.model.layers, "metadata": json.dumps(metadata)}
+        return assemble(records, model, attrs)
+
+    def complete(self, facts: dict[str, Fact], progress: Progress) -> Store:
+        """Compute and store the facts that the store lacks."""
+        assert self.run is not None
+        done = self.run.begin()
+        for records in self._with_progress(facts, done, progress):
+            self.run.add(self.dataset(records))
+        self.run.compact()
+        return Store({self.run: facts.keys()})
+
+    def results(self, facts: dict[str, Fact], progress: Progress) -> xr.Dataset:
+        """The facts' results in memory, in their order."""
+        if self.run is None:
+            dataset = join_facts([self.dataset(records) for records in self._with_progress(facts, set(), progress)])
+        else:
+            dataset = self.complete(facts, progress)[self.experiment.name].compute()
+        return dataset.sel(prompt=list(facts))
+
+    def _with_progress(self, facts: dict[str, Fact], done: set[str], progress: Progress) -> Iterator[dict[str, Record]]:
+        pending = {label: fact for label, fact in facts.items() if label not in done}
+        count = len(facts) - len(pending)
+        progress(self.experiment.name, count, len(facts))
+        for records in self.measure(pending):
+            yield records
+            count += len(records)
+            progress(self.experiment.name, count, len(facts))
+
+
+@cache
+def _versions() -> str:
+    return ", ".join(f"{name} {version(name)}" for name in ("trace-remote", "torch", "transformers", "nnsight"))

@@ -1,0 +1,70 @@
+"""The study: choose a model's facts, and take them through several experiments, alone or as one shard of many."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from trace_remote.errors import TraceError
+from trace_remote.experiments.experiment import Experiment
+from trace_remote.experiments.knockout import Knockout
+from trace_remote.experiments.restoration import Restoration
+from trace_remote.experiments.severing import Severing
+from trace_remote.facts.fact import Fact
+from trace_remote.runs.known import KnownFacts, known
+from trace_remote.runs.runner import Progress, Runner, distinct, no_progress
+from trace_remote.store.catalog import Store
+
+if TYPE_CHECKING:
+    from trace_remote.engine.model import Model
+
+PAPER = (Restoration(), Severing(), Knockout())
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One process's share of the facts: every `count`-th, from `index` on."""
+
+    index: int = 0
+    count: int = 1
+
+    @classmethod
+    def parse(cls, text: str | None) -> Shard:
+        """From "I/N", where I may count from 0 or from 1; or else from what torchrun and accelerate set."""
+        text = text or f"{os.environ.get('RANK', 0)}/{os.environ.get('WORLD_SIZE', 1)}"
+        match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
+        if not match or not 0 <= int(match[1]) <= int(match[2]) or not int(match[2]):
+            raise TraceError(f"The shard is {text!r}: write I/N, with I from 0 to N-1 (or from 1 to N).")
+        return cls(int(match[1]) % int(match[2]), int(match[2]))
+
+
+@dataclass(frozen=True)
+class Study:
+    facts: KnownFacts
+    results: Store
+    """These facts' results, read lazily. Join several studies' with `|`."""
+    finished: bool
+    """False while other shards still have facts to do."""
+
+
+def study(
+    model: Model,
+    facts: Iterable[Fact],
+    n: int | None = 100,
+    store: str | os.PathLike = "store",
+    *,
+    experiments: Sequence[Experiment] = PAPER,
+    shard: Shard | None = None,
+    progress: Progress = no_progress,
+) -> Study:
+    """Run the paper's three experiments, or others, on the first `n` facts that the model knows."""
+    shard = shard or Shard.parse(None)
+    chosen = known(model, facts, n, store=store, progress=progress)
+    everything = distinct(chosen)
+    share = dict(list(everything.items())[shard.index :: shard.count])
+    runs = [run for experiment in experiments for run in Runner(model, experiment, store).complete(share, progress).runs]
+    finished = shard.count == 1 or all(everything.keys() <= run.begin() for run in runs)
+    return Study(chosen, chosen.stored | Store(dict.fromkeys(runs, everything.keys())), finished)

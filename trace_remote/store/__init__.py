@@ -1,0 +1,1 @@
+"""The schema, and labelled datasets to and from netCDF."""

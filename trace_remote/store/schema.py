@@ -1,0 +1,97 @@
+"""The names and dimensions of everything that is stored, and how single facts and whole files become one Dataset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+MODULES = ("hidden", "attn", "mlp")
+UPDATES = MODULES[1:]
+
+Record: TypeAlias = dict[str, Any]
+"""One fact's values, by variable."""
+
+FACT_COORDINATES = ("text", "subject", "object", "relation", "source")
+"""On `prompt` alone."""
+TOKEN_COORDINATES = {"tokens": ("position",), "n_tokens": (), "subject_start": (), "subject_end": ()}
+"""On `model` and `prompt`, and then on these."""
+VARIABLES = {
+    "p_clean": (),
+    "p_corrupted": (),
+    "p_restored": ("module", "position", "layer"),
+    "p_held": ("module", "position", "layer"),
+    "p_unsevered": ("layer",),
+    "p_severed": ("module", "layer"),
+    "p_severed_alone": ("module", "layer"),
+    "top_tokens": ("module", "layer", "rank"),
+    "top_tokens_clean": ("rank",),
+    "skipped": (),
+}
+"""Likewise."""
+
+
+def assemble(records: dict[str, Record], model: Record, attrs: dict[str, Any]) -> xr.Dataset:
+    """One model's dataset, from its records by fact id. `model` holds its name and its other coordinates."""
+    rows = list(records.values())
+    variables = {
+        name: (("model", "prompt", *dims), _stack([row[name] for row in rows])[None])
+        for name, dims in {**VARIABLES, **TOKEN_COORDINATES}.items()
+        if name in rows[0]
+    }
+    coords: dict[str, Any] = {name: variables.pop(name) for name in TOKEN_COORDINATES}
+    coords |= {name: ("prompt", _stack([row[name] for row in rows])) for name in FACT_COORDINATES}
+    coords |= {name: ("model", _stack([value])) for name, value in model.items()}
+    dataset = xr.Dataset(variables, {"prompt": _stack(list(records)), **coords}, attrs)
+    labels = {dim: np.arange(dataset.sizes[dim]) for dim in ("position", "layer", "rank") if dim in dataset.dims}
+    if "module" in dataset.dims:
+        labels["module"] = _stack(MODULES[-dataset.sizes["module"] :])
+    return dataset.assign_coords(labels)
+
+
+def _stack(values: Sequence[Any]) -> np.ndarray:
+    """One array, padded with NaN or, for text, with the empty string."""
+    arrays = [np.asarray(value, dtype=object if isinstance(value, str) else None) for value in values]
+    if all(array.shape == arrays[0].shape for array in arrays):
+        return np.stack(arrays)
+    shape = np.max([array.shape for array in arrays], axis=0)
+    stacked = np.full((len(arrays), *shape), "" if arrays[0].dtype == object else np.nan, dtype=arrays[0].dtype)
+    for row, array in zip(stacked, arrays, strict=True):
+        row[tuple(slice(size) for size in array.shape)] = array
+    return stacked
+
+
+def join_facts(parts: Sequence[xr.Dataset]) -> xr.Dataset:
+    """One model's parts as one dataset, in the order of the facts' ids. The first part wins where they overlap."""
+    joined = _concat(parts, "prompt", "override").drop_duplicates("prompt")
+    return joined if joined.indexes["prompt"].is_monotonic_increasing else joined.sortby("prompt")
+
+
+def join_models(datasets: Sequence[xr.Dataset]) -> xr.Dataset:
+    """Several models as one dataset. It keeps the attributes that they share; `metadata` has each model's own."""
+    if len(datasets) == 1:
+        return datasets[0]
+    facts = pd.concat([pd.DataFrame({name: ds[name].values for name in FACT_COORDINATES}, ds.prompt.values) for ds in datasets])
+    joined = _concat([dataset.drop_vars(FACT_COORDINATES) for dataset in datasets], "model", "drop_conflicts")
+    facts = facts[~facts.index.duplicated()].loc[joined.prompt.values]
+    return joined.assign_coords({name: ("prompt", facts[name].to_numpy(dtype=object)) for name in FACT_COORDINATES})
+
+
+def _concat(datasets: Sequence[xr.Dataset], dim: str, attrs: Any) -> xr.Dataset:
+    if len(datasets) == 1:
+        return datasets[0]
+    # A fact that a model never saw is NaN there; it must not read as "not skipped".
+    text = dict.fromkeys(("tokens", "top_tokens", "top_tokens_clean"), "")
+    return xr.concat(
+        datasets,
+        dim,
+        data_vars="minimal",
+        coords="minimal",
+        compat="override",
+        join="outer",
+        fill_value=text,
+        combine_attrs=attrs,
+    )
