@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from trace_remote import analysis, report
     from trace_remote.engine.loading import load
     from trace_remote.engine.model import Model
+    from trace_remote.engine.server import Server
     from trace_remote.errors import TraceError
     from trace_remote.experiments.knockout import Knockout
     from trace_remote.experiments.noise import Noise
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from trace_remote.facts.fact import Fact
     from trace_remote.facts.reading import read_facts
     from trace_remote.runs.api import knockout, restore, sever
-    from trace_remote.runs.check import check
+    from trace_remote.runs.check import Check, check
     from trace_remote.runs.known import known, own_answer
     from trace_remote.runs.study import Shard, Study, study
     from trace_remote.store.catalog import Store, open_store
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "engine.loading": ("load",),
     "engine.model": ("Model",),
+    "engine.server": ("Server",),
     "errors": ("TraceError",),
     "experiments.knockout": ("Knockout",),
     "experiments.noise": ("Noise",),
@@ -38,15 +40,15 @@ _HOMES = {
     "facts.fact": ("Fact",),
     "facts.reading": ("read_facts",),
     "runs.api": ("knockout", "restore", "sever"),
-    "runs.check": ("check",),
+    "runs.check": ("Check", "check"),
     "runs.known": ("known", "own_answer"),
     "runs.study": ("Shard", "Study", "study"),
     "store.catalog": ("Store", "open_store"),
 }
 __all__ = [
-    "Corpus", "Fact", "Knockout", "Model", "Noise", "Restoration", "Severing", "Shard", "Store", "Study", "TraceError",
-    "analysis", "check", "knockout", "known", "load", "open_store", "own_answer", "read_corpus", "read_facts",
-    "report", "restore", "sever", "study",
+    "Check", "Corpus", "Fact", "Knockout", "Model", "Noise", "Restoration", "Server", "Severing", "Shard", "Store",
+    "Study", "TraceError", "analysis", "check", "knockout", "known", "load", "open_store", "own_answer", "read_corpus",
+    "read_facts", "report", "restore", "sever", "study",
 ]  # fmt: skip
 
 

@@ -26,10 +26,11 @@ def each_model(dataset: xr.Dataset) -> Iterator[xr.Dataset]:
         if "prompt" not in own.dims:
             own = own.expand_dims("prompt")
         lengths = own.n_tokens.broadcast_like(own.prompt).values
-        if (lengths > 0).any():
-            longest = slice(int(np.nanmax(lengths)))
-            own = own if (lengths > 0).all() else own.isel(prompt=lengths > 0)
-            yield own.isel(position=longest, missing_dims="ignore")
+        is_own = ~np.isnan(lengths)
+        if is_own.any():
+            own = own if is_own.all() else own.isel(prompt=is_own)
+            longest = np.nanmax(lengths)
+            yield own.isel(position=own.position.values < longest) if "position" in own.dims else own
 
 
 def by_model(function: Callable[[xr.Dataset], Any], dataset: xr.Dataset) -> Any:

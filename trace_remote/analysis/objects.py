@@ -42,7 +42,7 @@ def objects_rate(
         by_subject = by_fact.groupby("subject").mean()
         covered = by_subject.exact_rate_clean.count()
         return summarise(by_subject.objects_rate, "objects_rate", "subject").assign(
-            by_subject.drop_vars("objects_rate").mean("subject"),
+            **by_subject.drop_vars("objects_rate").mean("subject").data_vars,
             n_subjects=covered,
             n_missing=by_subject.sizes["subject"] - covered,
         )

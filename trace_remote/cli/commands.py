@@ -129,7 +129,10 @@ def check(args: Namespace) -> int:
     if not remote and not args.model:
         raise tr.TraceError("There is nothing to check: name a model, or add --remote to check the NDIF server.")
     if remote:
-        views.show_server(tr.check_server(args.model))
+        server = tr.Server()
+        views.show_server(server)
+        if args.model:
+            server.deployment(args.model, options.get("revision"))
     if args.model:
         views.show_check(tr.check(args.model, n=args.n, **options), remote)
     return 0

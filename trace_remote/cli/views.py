@@ -77,7 +77,7 @@ def show_runs(store: tr.Store) -> None:
 
 def _show_pairs(pairs: dict[str, Any]) -> None:
     for name, value in pairs.items():
-        out.print(f"{name:<12}{value}", soft_wrap=True)
+        out.print(f"{name:<17}{value}", soft_wrap=True)
 
 
 def show_check(check: tr.Check, remote: bool) -> None:
@@ -99,4 +99,8 @@ def show_check(check: tr.Check, remote: bool) -> None:
 
 
 def show_server(server: tr.Server) -> None:
-    _show_pairs({"server": f"{server.host} is reachable", "serves": ", ".join(server.models) or "no model at present"})
+    deployments = server.deployments()
+    loaded = sorted({deployment.name for deployment in deployments if deployment.is_loaded})
+    on_demand = sorted({deployment.name for deployment in deployments} - set(loaded))
+    pairs = {"server": f"{server.host} is reachable", "versions": server.versions(), "serves": ", ".join(loaded) or "none"}
+    _show_pairs(pairs | ({"on demand": ", ".join(on_demand)} if on_demand else {}))

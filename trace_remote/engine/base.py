@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trace_remote.engine.branches import MODULES
-from trace_remote.models.sites import skip_head, tensor_of
+from trace_remote.models.sites import module_at, skip_head, tensor_of
 
 if TYPE_CHECKING:
     from trace_remote.engine.branches import Case, Table
@@ -45,7 +45,7 @@ def look_up(base: Base, record: torch.Tensor, refs: np.ndarray) -> torch.Tensor:
 
 def add_noise(model: Any, layout: Layout, noise: torch.Tensor) -> None:
     """Inside a trace: corrupt the embeddings."""
-    embedding = model.get(layout["embedding"])
+    embedding = module_at(model, layout["embedding"])
     clean = embedding.output
     embedding.output = (clean + noise.to(clean.device).view_as(clean)).to(clean.dtype)
 
@@ -90,13 +90,13 @@ def _record(states: torch.Tensor) -> torch.Tensor:
 
 
 def _record_layers(model: Any, layout: Any, copied: list[str]) -> list[list[torch.Tensor]]:
-    hidden = [_record(model.get(layout["hidden"][0]).input)]
+    hidden = [_record(module_at(model, layout["hidden"][0]).input)]
     updates: dict[str, list[torch.Tensor]] = {"attn": [], "mlp": []}
     for layer, block in enumerate(layout["hidden"]):
         for module, records in updates.items():
             if module in copied:
-                records.append(_record(tensor_of(model.get(layout[module][layer]).output)))
+                records.append(_record(tensor_of(module_at(model, layout[module][layer]).output)))
             else:
                 records.append(hidden[0][-1:])  # only ever asked for its zeros
-        hidden.append(_record(tensor_of(model.get(block).output)))
+        hidden.append(_record(tensor_of(module_at(model, block).output)))
     return [hidden, updates["attn"], updates["mlp"]]

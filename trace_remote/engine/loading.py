@@ -8,6 +8,8 @@ from typing import Any
 
 from trace_remote.engine.local import LocalModel
 from trace_remote.engine.model import Model
+from trace_remote.engine.remote import RemoteModel
+from trace_remote.engine.server import Server
 from trace_remote.errors import TraceError
 from trace_remote.models.loading import Checkpoint, token_limit
 from trace_remote.models.tokens import Tokens
@@ -53,13 +55,14 @@ def load(
         checkpoint = Checkpoint(os.fspath(model), revision, trust_remote_code)
         if remote and placed:
             raise TraceError(f"The server chooses how it holds a model: leave out {placed[0]} when running on NDIF.")
+        if remote:
+            server = Server()
+            deployment = server.deployment(checkpoint.name, revision)
         limit = token_limit(checkpoint.config())
         tokens = Tokens(tokenizer or checkpoint.tokenizer(), bos, limit)
         name = name or os.path.normpath(checkpoint.name).replace(os.sep, "/")
         if remote:
-            from trace_remote.engine.remote import RemoteModel
-
-            loaded = RemoteModel(name, checkpoint, tokens)
+            loaded = RemoteModel(name, checkpoint, tokens, server, deployment)
         else:
             loaded = LocalModel(name, checkpoint.weights(**placement), tokens, checkpoint.commit())
     else:

@@ -6,7 +6,7 @@ import gc
 import logging
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,13 +36,16 @@ class LocalModel(Model):
     def __init__(self, name: str, hf: Any, tokens: Tokens, revision: str) -> None:
         super().__init__(name, hf, tokens, revision)
         # Not TransformersModel: its pipeline would move the caller's model and change their tokenizer's padding.
-        self._envoy = nnsight.NNsight(hf)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*has a submodule named")  # `module_at` sees to those
+            self._envoy = nnsight.NNsight(hf)
         self._tokenizer_id = tokenizer_fingerprint(tokens.tokenizer)
         self._kernels: tuple[tuple, Kernels] | None = None
         self._halvings = 0
 
     def identity(self) -> dict[str, Any]:
         return {
+            "backend": "local",
             "weights": fingerprint(self.hf),
             "tokenizer": self._tokenizer_id,
             "dtype": str(self.hf.dtype).removeprefix("torch."),
@@ -52,18 +55,18 @@ class LocalModel(Model):
 
     def provenance(self) -> dict[str, Any]:
         devices = sorted({str(parameter.device) for parameter in self.hf.parameters()})
-        return {"backend": "local", "devices": ", ".join(devices).replace("meta", "offloaded")}
+        return {"devices": ", ".join(devices).replace("meta", "offloaded")}
 
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
         with self._evaluating():
             return function(self._envoy, *args)
 
-    def answer(self, cases: Iterable[tuple[str, Case]], journal: Path | None = None) -> Iterator[dict[str, Answer]]:
+    def answer(self, labels: Sequence[str], plan: Callable[[str], Case], journal: Path | None) -> Iterator[dict[str, Answer]]:
         kernels = self._current_kernels()
         flops = 5e13 if self._gpus() else 1e11
         rate = flops / (24 * self.layout["width"] ** 2)
         with memory_retained():
-            for job in batches(cases, self.layers, lambda: rate * JOB_SECONDS, most_cases=128):
+            for job in batches(labels, plan, self.layers, lambda: rate * JOB_SECONDS, most_cases=128):
                 started = time.perf_counter()
                 answers = self._run(list(job.values()), kernels)
                 rate = sum(work(case, self.layers) for case in job.values()) / (time.perf_counter() - started)

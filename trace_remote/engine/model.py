@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path as FilePath
 from typing import Any, TypeVar, get_args
 
@@ -82,8 +82,13 @@ class Model(ABC):
         """`function(nnsight_model, *args)`, run where the weights are."""
 
     @abstractmethod
-    def answer(self, cases: Iterable[tuple[str, Case]], journal: FilePath | None) -> Iterator[dict[str, Answer]]:
-        """Answer labelled cases, a job at a time. `journal` is a folder in which to note jobs under way."""
+    def answer(
+        self, labels: Sequence[str], plan: Callable[[str], Case], journal: FilePath | None
+    ) -> Iterator[dict[str, Answer]]:
+        """Answer the case that `plan` makes for each label, a job at a time.
+
+        `journal` is a folder in which to note jobs that outlive this process.
+        """
 
 
 def work(case: Case, layers: int) -> int:
@@ -97,12 +102,13 @@ def work(case: Case, layers: int) -> int:
 
 
 def batches(
-    cases: Iterable[tuple[str, Case]], layers: int, most_work: Callable[[], float], most_cases: int
+    labels: Iterable[str], plan: Callable[[str], Case], layers: int, most_work: Callable[[], float], most_cases: int
 ) -> Iterator[dict[str, Case]]:
     """Cut cases into jobs. `most_work` is asked anew for each, so that it can follow the measured speed."""
     job: dict[str, Case] = {}
     total = 0
-    for label, case in cases:
+    for label in labels:
+        case = plan(label)
         cost = work(case, layers)
         if job and (total + cost > most_work() or len(job) == most_cases):
             yield job

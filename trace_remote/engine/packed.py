@@ -16,6 +16,7 @@ from trace_remote.engine.base import look_up, to_device
 from trace_remote.engine.plain import overwrite
 from trace_remote.engine.schedule import CONTEXT
 from trace_remote.models.sites import (
+    module_at,
     first_argument,
     skip_blocks,
     skip_head,
@@ -45,20 +46,20 @@ def run_packed(
 def _intervene(
     model: Any, layout: Layout, base: Base, steps: list[Step | None], reads: np.ndarray, narrow: bool
 ) -> torch.Tensor:
-    dummy = model.get(layout["hidden"][0]).input
+    dummy = module_at(model, layout["hidden"][0]).input
     computed = None
     for layer, step in enumerate(steps):
         if step is None:
             skip_blocks(model, layout, range(layer, layer + 1), dummy)
             continue
-        block = model.get(layout["hidden"][layer])
+        block = module_at(model, layout["hidden"][layer])
         hidden = _gather(base, layer, computed, step["state"].ravel())
         block.inputs = _packed_inputs(block.inputs, hidden, step)
-        _patch(model.get(layout["attn"][layer]), base, base["attn"][layer], step["attn"])
+        _patch(module_at(model, layout["attn"][layer]), base, base["attn"][layer], step["attn"])
         if narrow and step["needs_mlp"].mean() < 0.97:
             _run_mlp_narrowly(model, layout, base, layer, step)
         else:
-            _patch(model.get(layout["mlp"][layer]), base, base["mlp"][layer], step["mlp"])
+            _patch(module_at(model, layout["mlp"][layer]), base, base["mlp"][layer], step["mlp"])
         output = block.output
         computed = tensor_of(output).reshape(hidden.shape)
         block.output = with_tensor(output, dummy)
@@ -95,7 +96,7 @@ def _run_mlp_narrowly(model: Any, layout: Layout, base: Base, layer: int, step: 
     """Spare the MLP the context, the padding, and the tokens whose output is about to be replaced."""
     needed = step["needs_mlp"].ravel()
     tokens = np.flatnonzero(needed) if needed.any() else np.array([0])
-    entry, site = model.get(layout["mlp_entry"][layer]), model.get(layout["mlp"][layer])
+    entry, site = module_at(model, layout["mlp_entry"][layer]), module_at(model, layout["mlp"][layer])
     inputs = entry.inputs
     wide = first_argument(inputs)
     narrow = _select(wide.reshape(base["samples"], -1, wide.shape[-1]), tokens)

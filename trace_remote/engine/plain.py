@@ -10,7 +10,7 @@ import torch
 
 from trace_remote.engine.base import add_noise, look_up, to_device
 from trace_remote.engine.branches import MODULES, base_refs, replacements, states_at_birth
-from trace_remote.models.sites import skip_blocks, skip_head, tensor_of, with_tensor
+from trace_remote.models.sites import module_at, skip_blocks, skip_head, tensor_of, with_tensor
 
 if TYPE_CHECKING:
     from trace_remote.engine.base import Base
@@ -38,9 +38,9 @@ def _intervene(model: Any, layout: Any, base: Any, table: Table, first: int) -> 
             tokens = np.flatnonzero(patched >= 0)
             if len(tokens):
                 values = look_up(base, base[module][layer + (module == "hidden")], patched[tokens])
-                overwrite(model.get(layout[module][layer]), tokens, values)
+                overwrite(module_at(model, layout[module][layer]), tokens, values)
     if first < len(layout["hidden"]):
-        hidden = tensor_of(model.get(layout["hidden"][-1]).output)
+        hidden = tensor_of(module_at(model, layout["hidden"][-1]).output)
     hidden = hidden.reshape(base["samples"], -1, hidden.shape[-1])
     states = hidden[:, to_device(np.flatnonzero(table["is_read"][:, :length]), hidden)]
     skip_head(model, layout)

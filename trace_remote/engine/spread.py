@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import nnsight
 import torch
 
-from trace_remote.models.sites import skip_blocks, skip_head
+from trace_remote.models.sites import module_at, skip_blocks, skip_head
 
 if TYPE_CHECKING:
     from trace_remote.models.layout import Layout
@@ -17,8 +17,8 @@ def embedding_spread(model: Any, layout: Layout, ids: list[int]) -> float:
     """One std over every element of the embedding module's output for these tokens."""
     distinct, counts = torch.tensor(ids).unique(return_counts=True)
     with model.trace(input_ids=distinct[:, None], use_cache=False):
-        embedded = nnsight.save(model.get(layout["embedding"]).output[:, 0].detach().to("cpu", torch.float64, copy=True))
-        skip_blocks(model, layout, range(len(layout["hidden"])), model.get(layout["hidden"][0]).input)
+        embedded = nnsight.save(module_at(model, layout["embedding"]).output[:, 0].detach().to("cpu", torch.float64, copy=True))
+        skip_blocks(model, layout, range(len(layout["hidden"])), module_at(model, layout["hidden"][0]).input)
         skip_head(model, layout)
     weights = counts.double() / len(ids)
     mean = weights @ embedded.mean(1)

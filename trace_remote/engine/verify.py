@@ -39,7 +39,10 @@ class Verdict(TypedDict):
 def examine(model: Any, structure: Structure, ids: list[int], paths: list[Path]) -> Verdict | str:
     """The layout and the first of `paths` that is right, or the reason why the model can't be traced."""
     with torch.no_grad():
-        layout = find_layout(model, structure, ids)
+        try:
+            layout = find_layout(model, structure, ids)
+        except (AttributeError, IndexError, TypeError, nnsight.intervention.interleaver.OutOfOrderError) as error:
+            return f"its blocks do not run as a plain stack ({str(error).strip().splitlines()[-1][:200]})"
         if isinstance(layout, str):
             return layout
         layers = len(layout["hidden"])

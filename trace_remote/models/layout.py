@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import nnsight
 import torch
 
-from trace_remote.models.sites import first_argument, tensor_of, with_tensor
+from trace_remote.models.sites import module_at, first_argument, tensor_of, with_tensor
 
 if TYPE_CHECKING:
     from trace_remote.models.structure import Kind, Structure
@@ -53,7 +53,7 @@ def find_layout(model: Any, structure: Structure, ids: list[int]) -> Layout | st
     with model.trace(input_ids=rows, use_cache=False) as tracer:
         # The change of dtype copies each value, before a later in-place sum can alter it.
         cache = nnsight.save(
-            tracer.cache(modules=[model.get(path) for path in paths], include_inputs=True, dtype=torch.float64)
+            tracer.cache(modules=[module_at(model, path) for path in paths], include_inputs=True, dtype=torch.float64)
         )
 
     layout: Any = {"embedding": structure["embedding"], "head": structure["head"], "hidden": blocks}
@@ -158,15 +158,15 @@ def _tolerance(dtype: torch.dtype) -> float:
 
 def _check_identity(model: Any, layout: Layout) -> list[str]:
     """Inside a trace: test the layout on every block, and fill in its sizes."""
-    layout["embedding_width"] = model.get(layout["embedding"]).output.shape[-1]
+    layout["embedding_width"] = module_at(model, layout["embedding"]).output.shape[-1]
     layout["tuple_length"] = []
     problems = []
     last = None
     for block, attn_path, mlp_path in zip(layout["hidden"], layout["attn"], layout["mlp"], strict=True):
-        previous = model.get(block).input.clone()
-        attn = tensor_of(model.get(attn_path).output).clone()
-        mlp = tensor_of(model.get(mlp_path).output).clone()
-        output = model.get(block).output
+        previous = module_at(model, block).input.clone()
+        attn = tensor_of(module_at(model, attn_path).output).clone()
+        mlp = tensor_of(module_at(model, mlp_path).output).clone()
+        output = module_at(model, block).output
         hidden = tensor_of(output).clone()
         layout["tuple_length"].append(len(output) if isinstance(output, (tuple, list)) else 0)
         tolerance = max(_tolerance(hidden.dtype), _tolerance(mlp.dtype))
@@ -182,7 +182,7 @@ def _check_identity(model: Any, layout: Layout) -> list[str]:
             problems.append("its tokens see later tokens, so it is an encoder and not a causal model")
         last = hidden
     layout["width"] = hidden.shape[-1]
-    logits = model.get(layout["head"]).output
+    logits = module_at(model, layout["head"]).output
     layout["vocabulary"] = logits.shape[-1]
     layout["dtype"] = str(logits.dtype).removeprefix("torch.")
     return problems
@@ -192,11 +192,11 @@ def _check_silence(model: Any, layout: Layout) -> list[str]:
     """Inside a trace: with both updates zeroed, a block must change nothing. Otherwise a patch would not bite."""
     problems = []
     for block, attn, mlp in zip(layout["hidden"], layout["attn"], layout["mlp"], strict=True):
-        previous = model.get(block).input.clone()
-        for site in (model.get(attn), model.get(mlp)):
+        previous = module_at(model, block).input.clone()
+        for site in (module_at(model, attn), module_at(model, mlp)):
             output = site.output
             site.output = with_tensor(output, torch.zeros_like(tensor_of(output)))
-        hidden = tensor_of(model.get(block).output)
+        hidden = tensor_of(module_at(model, block).output)
         if (hidden.cpu() - previous.cpu()).float().norm() > _tolerance(hidden.dtype) * previous.float().norm():
             problems.append(f"{block} adds something besides the outputs of {attn} and {mlp}")
     return problems

@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from trace_remote.models.layout import Layout
 
 
+def module_at(model: Any, path: str) -> Any:
+    """The envoy of a module. nnsight renames those that are called like its own attributes, such as `output`."""
+    for name in path.split("."):
+        model = getattr(model, f"E_{name}" if f"E_{name}" in vars(model) else name)
+    return model
+
+
 def tensor_of(output: Any) -> Any:
     return output[0] if isinstance(output, (tuple, list)) else output
 
@@ -36,9 +43,9 @@ def skip_blocks(model: Any, layout: Layout, layers: range, hidden: torch.Tensor)
     """Inside a trace: have each of these blocks give `hidden` without running."""
     for layer in layers:
         length = layout["tuple_length"][layer]
-        model.get(layout["hidden"][layer]).skip((hidden, *[None] * (length - 1)) if length else hidden)
+        module_at(model, layout["hidden"][layer]).skip((hidden, *[None] * (length - 1)) if length else hidden)
 
 
 def skip_head(model: Any, layout: Layout) -> None:
     """Inside a trace: compute no logits."""
-    model.get(layout["head"]).skip(torch.zeros(1, 1, 1))
+    module_at(model, layout["head"]).skip(torch.zeros(1, 1, 1))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import encode, require_count, scoring_case
+from trace_remote.experiments.experiment import CLEAN, encode, require_count, scoring_case
 from trace_remote.experiments.selection import Selection
 from trace_remote.facts.fact import Fact
 from trace_remote.runs.runner import Progress, Runner, StorePath, distinct, no_progress
@@ -18,6 +18,7 @@ from trace_remote.store.catalog import Store
 from trace_remote.store.schema import Record
 
 if TYPE_CHECKING:
+    from trace_remote.engine.branches import Case
     from trace_remote.engine.model import Model
 
 log = logging.getLogger(__name__)
@@ -103,11 +104,13 @@ def own_answer(model: Model, prompt: str, subject: str) -> Fact:
     probe = Fact(prompt, subject, "?")
     encoding = model.tokens.encode(probe.prompt, len(probe.prompt), probe.subject_span)
     answer: list[int] = []
-    for _ in range(4):
-        case = scoring_case(encoding, [("clean", ())])
+
+    def plan(_: str) -> Case:
         ids = encoding.prompt + answer
-        case.update({"ids": ids, "reads": [len(ids) - 1], "targets": [0], "top_k": 1})
-        (found,) = model.answer([("", case)], None)
+        return {**scoring_case(encoding, [CLEAN]), "ids": ids, "reads": [len(ids) - 1], "targets": [0], "top_k": 1}
+
+    for _ in range(4):
+        (found,) = model.answer([""], plan, None)
         answer.append(int(found[""]["top"]))
         text = model.tokenizer.decode(answer)
         if text.strip() and "\ufffd" not in text:

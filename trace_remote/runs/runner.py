@@ -21,6 +21,7 @@ from trace_remote.store.run import Run
 from trace_remote.store.schema import Record, assemble, join_facts
 
 if TYPE_CHECKING:
+    from trace_remote.engine.branches import Case
     from trace_remote.engine.model import Model
     from trace_remote.models.tokens import Encoding
 
@@ -61,11 +62,11 @@ class Runner:
         if not encodings:
             return
         prepared = self._prepared
-        cases = (
-            (label, self.experiment.plan(self.model, facts[label], encoding, prepared))
-            for label, encoding in encodings.items()
-        )
-        for answers in self.model.answer(cases, self.run.folder if self.run else None):
+
+        def plan(label: str) -> Case:
+            return self.experiment.plan(self.model, facts[label], encodings[label], prepared)
+
+        for answers in self.model.answer(list(facts), plan, self.run.folder if self.run else None):
             for label, answer in answers.items():
                 if answer["p"].isnan().any():
                     raise TraceError(

@@ -1,0 +1,57 @@
+import functools
+import os
+from pathlib import Path
+
+import families
+import pytest
+from hypothesis import HealthCheck, settings
+
+import trace_remote as tr
+
+# nnsight's default is the public service, which no test may reach.
+os.environ["NDIF_HOST"] = "http://127.0.0.1:9"
+os.environ.pop("NDIF_API_KEY", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the reference data in ../shared is absent")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def trained():
+    """Loads a trained model by name, keeping the last two."""
+    return functools.lru_cache(2)(lambda name="openai-community/gpt2": tr.load(name, device_map="cpu"))
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return tr.load(families.build("llama"), tokenizer=families.tokenizer(), name="tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint") / "model"
+    families.build("llama").save_pretrained(folder)
+    families.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_facts(tiny):
+    """Facts that the random model knows, because their objects are its own answers."""
+    facts = []
+    for fact in tr.read_facts("builtin")[:60]:
+        try:
+            facts.append(tr.own_answer(tiny, fact.prompt, fact.subject))
+        except tr.TraceError:
+            continue
+    assert len(facts) >= 12
+    return facts[:12]

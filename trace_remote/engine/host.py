@@ -1,0 +1,28 @@
+"""What a job can learn about the server that it runs on. See `job.py` for what such code may do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import nnsight
+import torch
+
+from trace_remote.engine.rates import matrix_rate
+from trace_remote.models.sites import module_at
+
+
+def with_host(model: Any, embedding: str, function: Callable[..., Any], *args: Any) -> tuple[dict[str, Any], Any]:
+    """The server's description, and `function`'s result."""
+    with model.trace(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False):
+        state = nnsight.save(module_at(model, embedding).output)
+    host = {
+        "device": state.device.type,
+        "sandboxed": model.device.type == "meta",
+        "rate": matrix_rate(state.device.type, str(state.dtype).removeprefix("torch.")),
+    }
+    return host, function(model, *args)
+
+
+def nothing(model: Any) -> None:
+    """A job whose only use is to get through the queue."""

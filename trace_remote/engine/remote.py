@@ -1,0 +1,238 @@
+"""A model that runs on NDIF. The engine's functions travel with each job; only its answers come back."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import nnsight
+import torch
+from nnsight.schema.request import RequestModel
+from nnsight.tracing.backend import Backend
+
+from trace_remote.engine.branches import Answer, Case
+from trace_remote.engine.budget import CPU_WORKING_BYTES, fit_budget, halved, is_out_of_memory
+from trace_remote.engine.host import nothing, with_host
+from trace_remote.engine.job import run_job
+from trace_remote.engine.jobs import Job, Jobs
+from trace_remote.engine.model import Model, Result, batches
+from trace_remote.engine.server import Deployment, Server
+from trace_remote.errors import TraceError
+from trace_remote.models.identity import tokenizer_fingerprint
+from trace_remote.models.loading import Checkpoint
+from trace_remote.models.tokens import Tokens
+
+log = logging.getLogger(__name__)
+
+JOB_SECONDS = 300.0
+IN_FLIGHT = 3
+MOST_CASES = 2000
+MOST_LOSSES = 5
+GPU_WORKING_BYTES = 2**32
+"""A shared server allows a model little beyond its weights."""
+
+Piece = tuple[str, int, int]
+"""A case's label, and a range of its branches: all of them, unless one fact alone is too much for a job."""
+
+
+class _Payload(Backend):
+    """Turns a session into bytes instead of running it."""
+
+    def __call__(self, tracer: Any) -> None:
+        self.bytes = RequestModel.serialize(tracer, True)
+
+
+class RemoteModel(Model):
+    def __init__(self, name: str, checkpoint: Checkpoint, tokens: Tokens, server: Server, deployment: Deployment) -> None:
+        with checkpoint.explained():
+            self._envoy = nnsight.TransformersModel(
+                checkpoint.name,
+                task="text-generation",
+                tokenizer=checkpoint.tokenizer(),
+                revision=checkpoint.revision,
+                trust_remote_code=checkpoint.trust_remote_code,
+            )
+        super().__init__(name, self._envoy._module, tokens, checkpoint.commit())
+        nnsight.register("trace_remote")
+        self.server = server
+        self._deployment = deployment
+        self._versions = server.versions()
+        self._host: dict[str, Any] = {}
+        self._job_seconds = min(JOB_SECONDS, (deployment.time_limit or float("inf")) / 2)
+        self._halvings = 0
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "backend": "ndif",
+            "weights": f"commit {self.revision}",
+            "tokenizer": tokenizer_fingerprint(self.tokenizer),
+            "dtype": self.layout["dtype"],
+            "quantize": self._deployment.quantize,
+            "bos": bool(self.tokens.leading),
+        }
+
+    def provenance(self) -> dict[str, Any]:
+        return {"server_versions": self._versions, "devices": self._host["device"], "sandboxed": self._host["sandboxed"]}
+
+    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+        if not self._host:
+            # Asked along with the first call, since each job may wait in a queue.
+            embedding = next(path for path, module in self.hf.named_modules() if module is self.hf.get_input_embeddings())
+            self._host, result = self._call(with_host, embedding, function, *args)
+            return result
+        return self._call(function, *args)
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        jobs = self._jobs(None)
+        for _ in range(MOST_LOSSES):
+            jobs.send(self._payload(function, *args), None)
+            job = jobs.wait()
+            if job.status == "COMPLETED":
+                return job.result[0]
+            if not _was_lost(job):
+                break
+        raise self._failure(job)
+
+    def answer(
+        self, labels: Sequence[str], plan: Callable[[str], Case], journal: Path | None
+    ) -> Iterator[dict[str, Answer]]:
+        jobs, wanted = self._jobs(journal), set(labels)
+        jobs.open = [job for job in jobs.noted() if any(label in wanted for label, _, _ in job.content)]
+        if jobs.open:
+            log.info("Collecting %d job(s) sent earlier.", len(jobs.open))
+        sent_earlier = list(jobs.open)
+        taken = [piece for job in jobs.open for piece in job.content if piece[0] in wanted]
+        again = deque([gap] for gap in _gaps(taken, plan))
+        untouched = wanted - {label for label, _, _ in taken}
+        fresh = batches((label for label in labels if label in untouched), plan, self.layers, self._most_work, MOST_CASES)
+
+        parts: dict[str, dict[tuple[int, int], Answer]] = {}
+        collected: list[Job] = []
+        losses = 0
+        while True:
+            while len(jobs.open) < IN_FLIGHT and (pieces := again.popleft() if again else _whole(next(fresh, {}))):
+                jobs.send(self._job_payload(pieces, plan), pieces)
+            if not jobs.open:
+                return
+            job = jobs.wait()
+            pieces = [(label, first, stop) for label, first, stop in job.content if label in wanted]
+            if job.status != "COMPLETED":
+                jobs.forget(job)
+                if _was_lost(job) or (job in sent_earlier and not _was_too_big(job)):
+                    losses += 1
+                    if losses > MOST_LOSSES * IN_FLIGHT:
+                        raise self._failure(job)
+                    log.info("An NDIF job was lost: sending it again.")
+                    again.extend([pieces] if pieces else [])
+                elif pieces:
+                    again.extendleft(self._smaller(job, pieces))
+                continue
+            losses = 0
+            collected.append(job)
+            for (label, first, stop), answer in zip(job.content, job.result[0], strict=True):
+                parts.setdefault(label, {})[first, stop] = answer
+            joined = {label: _join(parts[label], len(plan(label)["branches"])) for label, _, _ in pieces}
+            if done := {label: answer for label, answer in joined.items() if answer is not None}:
+                yield done
+            wanted -= done.keys()
+            parts = {label: own for label, own in parts.items() if label in wanted}
+            # Only now has the caller stored them.
+            for job in [job for job in collected if not any(label in wanted for label, _, _ in job.content)]:
+                jobs.forget(job)
+                collected.remove(job)
+
+    def _smaller(self, job: Job, pieces: list[Piece]) -> list[list[Piece]]:
+        """What to send in place of a job that ran out of time or memory."""
+        label, first, stop = pieces[0]
+        if not _was_too_big(job) or (len(pieces) == 1 and stop - first == 1) or self._halvings > 12:
+            raise self._failure(job)
+        log.info("An NDIF job ran out of %s: sending it again in halves.", "time" if _timed_out(job) else "memory")
+        if _timed_out(job):
+            self._job_seconds *= 0.7
+        else:
+            self._halvings += 1
+        if len(pieces) > 1:
+            return [pieces[len(pieces) // 2 :], pieces[: len(pieces) // 2]]
+        return [[(label, (first + stop) // 2, stop)], [(label, first, (first + stop) // 2)]]
+
+    def _most_work(self) -> float:
+        block = sum(parameter.numel() for parameter in self.hf.get_submodule(self.layout["hidden"][-1]).parameters())
+        # A sandbox copies every activation that it touches, which on a GPU costs more than computing it.
+        seconds_per_token = 2 * block / self._host["rate"] + self._host["sandboxed"] * self.layout["width"] * 2e-8
+        return self._job_seconds / seconds_per_token
+
+    def _job_payload(self, pieces: list[Piece], plan: Callable[[str], Case]) -> bytes:
+        cases = []
+        for label, first, stop in pieces:
+            case = plan(label)
+            cases.append({**case, "branches": case["branches"][first:stop]})
+        on_gpu = self._host["device"] != "cpu"
+        budget = fit_budget(self.layout, GPU_WORKING_BYTES if on_gpu else CPU_WORKING_BYTES, on_gpu)
+        for _ in range(self._halvings):
+            budget = halved(budget)
+        return self._payload(run_job, self.layout, self.path, budget, cases)
+
+    def _payload(self, function: Callable[..., Any], *args: Any) -> bytes:
+        model, payload = self._envoy, _Payload()
+        with model.session(backend=payload):
+            result = nnsight.save([function(model, *args)])  # noqa: F841 (it comes back under this name)
+        return payload.bytes
+
+    def _jobs(self, journal: Path | None) -> Jobs:
+        return Jobs(self.server, self._deployment.key, journal, lambda: self._payload(nothing))
+
+    def _failure(self, job: Job) -> TraceError:
+        said = (job.description.strip().splitlines() or ["the job was lost"])[-1][:300]
+        if _was_too_big(job):
+            remedy = "Use fewer noise samples or shorter prompts."
+        elif _was_lost(job):
+            remedy = "Run the same command again later."
+        elif any(word in said.lower() for word in ("deploy", "provision", "hotswap")):
+            remedy = "Choose a model that `trace-remote check --remote` lists."
+        else:
+            remedy = "Install the nnsight and transformers releases that `trace-remote check --remote` shows."
+        return TraceError(f"NDIF could not run {self.name} ({said}). {remedy}")
+
+
+def _timed_out(job: Job) -> bool:
+    return "execution timeout" in job.description
+
+
+def _was_too_big(job: Job) -> bool:
+    return job.status == "ERROR" and (_timed_out(job) or is_out_of_memory(job.description[-2000:]))
+
+
+def _was_lost(job: Job) -> bool:
+    """Through no fault of its own."""
+    return job.status == "LOST" or any(words in job.description for words in ("preempted", "Critical server error"))
+
+
+def _whole(cases: dict[str, Case]) -> list[Piece]:
+    return [(label, 0, len(case["branches"])) for label, case in cases.items()]
+
+
+def _gaps(taken: list[Piece], plan: Callable[[str], Case]) -> Iterator[Piece]:
+    """The rest of the cases of which only some pieces have been sent."""
+    reached: dict[str, int] = {}
+    for label, first, stop in sorted(taken):
+        if first > reached.get(label, 0):
+            yield label, reached.get(label, 0), first
+        reached[label] = max(stop, reached.get(label, 0))
+    for label, stop in reached.items():
+        if stop < (count := len(plan(label)["branches"])):
+            yield label, stop, count
+
+
+def _join(parts: dict[tuple[int, int], Answer], count: int) -> Answer | None:
+    """A case's answer, once its pieces cover all its branches."""
+    p, top = [], []
+    reached = 0
+    for (first, stop), answer in sorted(parts.items(), key=lambda item: item[0]):
+        if first <= reached < stop:
+            p.append(answer["p"][reached - first :])
+            top.append(answer["top"][reached - first :])
+            reached = stop
+    return {"p": torch.cat(p), "top": torch.cat(top)} if reached == count else None

@@ -1,0 +1,141 @@
+"""NDIF's HTTP interface: each failure becomes one line with its remedy, and the key goes nowhere but to the server."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+import time
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import httpx
+import torch
+import zstandard
+from nnsight import CONFIG
+
+from trace_remote.errors import TraceError, first_line
+
+TIMEOUT = httpx.Timeout(10, read=120)
+
+
+class UnreachableError(TraceError):
+    """It may work again in a moment."""
+
+
+@dataclass(frozen=True)
+class Deployment:
+    key: str
+    name: str
+    revision: str | None
+    is_loaded: bool
+    """Otherwise the server has it on disk, and loads it on demand for keys that may ask."""
+    time_limit: float | None
+    quantize: str
+
+
+class Server:
+    """The server at `NDIF_HOST`, with the key in `NDIF_API_KEY`; otherwise as nnsight is configured."""
+
+    def __init__(self) -> None:
+        self.host = (os.environ.get("NDIF_HOST") or CONFIG.API.HOST).rstrip("/")
+        self._key = (os.environ.get("NDIF_API_KEY") or CONFIG.API.APIKEY or "").strip()
+        if not self.host.startswith(("http://", "https://")):
+            raise TraceError(f"NDIF_HOST is {self.host!r}: start it with https:// or http://.")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise TraceError("NDIF_API_KEY holds characters that no key has: copy it again from login.ndif.us.")
+        self._client = httpx.Client(timeout=TIMEOUT)
+        self.jobs_sent = 0
+        self.bytes_received = 0
+
+    def deployments(self) -> list[Deployment]:
+        """The language models that it can run, loaded ones first."""
+        found = []
+        for entry in self._json("GET", "/status").get("deployments", {}).values():
+            # A model that has never been loaded has no key yet.
+            described = {"repo_id": entry.get("repo_id"), "revision": None, "task": "text-generation"}
+            key = entry.get("model_key") or f"nnsight.modeling.transformers.TransformersModel:{json.dumps(described)}"
+            if described["repo_id"] and entry.get("task") in (None, "text-generation"):
+                loaded = entry.get("deployment_level") in ("HOT", "WARM")
+                limit = entry.get("execution_timeout_seconds")
+                dtype = str(entry.get("dtype") or "float")
+                quantize = "none" if "float" in dtype else dtype
+                found.append(Deployment(key, described["repo_id"], entry.get("revision"), loaded, limit, quantize))
+        return sorted(found, key=lambda deployment: not deployment.is_loaded)
+
+    def deployment(self, name: str, revision: str | None = None) -> Deployment:
+        deployments = self.deployments()
+        for deployment in deployments:
+            if deployment.name.lower() == name.lower() and (deployment.revision or "main") == (revision or "main"):
+                return deployment
+        served = ", ".join(sorted({deployment.name for deployment in deployments if deployment.is_loaded})) or "none"
+        wanted = f"{name} at revision {revision}" if revision else name
+        raise TraceError(f"NDIF at {self.host} does not serve {wanted}: run it locally, or choose from {served}.")
+
+    def versions(self) -> str:
+        environment = self._json("GET", "/env")
+        found = {"python": environment.get("python_version", "?").split()[0], **environment.get("packages", {})}
+        return ", ".join(f"{name} {found.get(name, '?')}" for name in ("python", "torch", "transformers", "nnsight"))
+
+    def submit(self, model_key: str, payload: bytes) -> str:
+        """Queue a job, and return its id."""
+        request: dict[str, Any] = {"model_key": model_key, "compress": True}
+        if os.environ.get("TRACE_REMOTE_SANDBOX") == "1":
+            request["trusted"] = False
+        reply = self._json("POST", "/request", data={"data": json.dumps(request)}, files={"blob": ("job", payload)})
+        self.jobs_sent += 1
+        return reply["id"]
+
+    def state(self, job: str) -> tuple[str, str, Any]:
+        """A job's status, its description, and the link to its result. An unknown job can't be told from a new one."""
+        reply = self._json("GET", f"/response/{job}", missing={"status": "RECEIVED"})
+        return reply["status"], self._without_key(reply.get("description", "")), reply.get("data")
+
+    def result(self, link: str) -> dict[str, Any] | None:
+        """What a job saved; None if the link has expired."""
+        reply = self._send("GET", link)
+        if reply.is_error:
+            return None
+        self.bytes_received += len(reply.content)
+        content = zstandard.ZstdDecompressor().decompress(reply.content)
+        # nnsight's own client would unpickle whatever a server sends.
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+    def _send(self, method: str, url: str, **options: Any) -> httpx.Response:
+        try:
+            reply = self._client.request(method, url, **options)
+            problem = f"HTTP {reply.status_code}" if reply.is_server_error or reply.status_code == 429 else ""
+        except httpx.TransportError as error:
+            problem = self._without_key(first_line(error))
+        if problem:
+            raise UnreachableError(
+                f"NDIF at {self.host} is down or out of reach ({problem}): check NDIF_HOST and your connection, then "
+                "run the same command again."
+            )
+        return reply
+
+    def _json(self, method: str, path: str, missing: dict | None = None, **options: Any) -> Any:
+        headers = {"nnsight-version": version("nnsight"), "python-version": sys.version, "ndif-timestamp": str(time.time())}
+        reply = self._send(method, self.host + path, headers=headers | ({"ndif-api-key": self._key} if self._key else {}), **options)
+        if reply.status_code == 404 and missing is not None:
+            return missing
+        try:
+            content = reply.json()
+        except ValueError:
+            content = None
+        if not isinstance(content, dict) or reply.status_code == 404:
+            raise TraceError(f"{self.host} does not answer as NDIF does (HTTP {reply.status_code}): check NDIF_HOST.")
+        if reply.is_success:
+            return content
+        detail = self._without_key(str(content.get("detail")))
+        if reply.status_code in (401, 403) or "API key" in detail:
+            problem = "did not accept the key in NDIF_API_KEY" if self._key else "needs a key"
+            raise TraceError(f"NDIF at {self.host} {problem}: get one from login.ndif.us and set NDIF_API_KEY to it.")
+        if "version" in detail:
+            raise TraceError(f"NDIF at {self.host} refuses this installation's versions: {detail}")
+        raise TraceError(f"NDIF at {self.host} refused the request ({detail:.200}): try `trace-remote check --remote`.")
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text

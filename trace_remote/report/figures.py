@@ -1,0 +1,147 @@
+"""The paper's figures. Each takes what `analysis` returns and gives a matplotlib Figure.
+
+The first three draw one model: select it with `.sel(model=...)`.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+NAMES = {"hidden": "Hidden state", "attn": "Attention", "mlp": "MLP"}
+COLOURS = {"none": "#8a8a8a", "attn": "#d55e00", "mlp": "#0072b2"}  # Okabe and Ito's, for colour-blind readers
+ROLE_NAMES = {
+    "before_subject": "Before the subject",
+    "subject_first": "First subject token",
+    "subject_middle": "Middle subject tokens",
+    "subject_last": "Last subject token",
+    "first_subsequent": "First subsequent token",
+    "further": "Further tokens",
+    "last": "Last token",
+}
+WIDTH = 11
+
+
+def _figure(title: str, height: float) -> Figure:
+    figure = Figure(figsize=(WIDTH, height), layout="constrained")
+    figure.suptitle(title, x=0.005, ha="left", fontweight="bold", parse_math=False)
+    return figure
+
+
+def _own_layers(result: xr.Dataset, variable: str) -> xr.Dataset:
+    """One model's result, without the layers that only deeper models have."""
+    return (result.squeeze("model") if "model" in result.dims else result).dropna("layer", how="all", subset=[variable])
+
+
+def _style(axes: Axes, xlabel: str, ylabel: str) -> None:
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def restoration_maps(aie: xr.Dataset) -> Figure:
+    """Heat maps of `analysis.aie`: token roles by layers, one for each module."""
+    own = _own_layers(aie, "aie").dropna("role", how="all", subset=["aie"])
+    figure = _figure(f"{own.model.item()}: average indirect effect, {int(own.n_facts.max())} facts", 1.3 + 0.28 * own.sizes["role"])
+    panels = figure.subplots(1, own.sizes["module"], sharey=True, squeeze=False)[0]
+    for axes, module in zip(panels, own.module.values, strict=True):
+        values = 100 * own.aie.sel(module=module).transpose("role", "layer").values
+        limit = np.nanmax(abs(values)) or 1
+        image = axes.imshow(values, cmap="PuOr", vmin=-limit, vmax=limit, aspect="auto", interpolation="none")
+        axes.set(title=NAMES[module], xlabel="Layer" if module == "hidden" else "Centre of the restored layers")
+        axes.set_yticks(range(len(values)), [ROLE_NAMES[role] for role in own.role.values])
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=7))
+        scale = figure.colorbar(image, ax=axes, pad=0.02)
+        scale.ax.set_ylim(min(0, np.nanmin(values)), limit)
+    scale.set_label("AIE (points of probability)")
+    return figure
+
+
+def severing_bars(severed: xr.Dataset) -> Figure:
+    """Bars of `analysis.severed_aie`, with their intervals."""
+    own = 100 * _own_layers(severed, "aie")
+    figure = _figure(f"{own.model.item()}: restoring the last subject token with a module severed", 2.9)
+    axes = figure.subplots()
+    labels = {"none": "Nothing severed", "attn": "Attention severed", "mlp": "MLP severed"}
+    for offset, (name, label) in enumerate(labels.items(), -1):
+        bars, x = own.sel(severed=name), own.layer + 0.28 * offset
+        axes.bar(x, bars.aie, 0.28, color=COLOURS[name], label=label)
+        axes.vlines(x, bars.low, bars.high, color="black", linewidth=0.6, alpha=0.6)
+    axes.axhline(0, color="black", linewidth=0.6)
+    axes.margins(x=0.01)
+    _style(axes, "Layer of the restored hidden state", "AIE (points)")
+    figure.legend(loc="outside right center", frameon=False)
+    return figure
+
+
+def objects_rate_curves(rates: xr.Dataset) -> Figure:
+    """Curves of `analysis.objects_rate`, and of exact match beside it."""
+    own = _own_layers(rates, "objects_rate")
+    figure = _figure(f"{own.model.item()}: objects rate under knockout, {int(own.n_subjects)} subjects", 2.9)
+    panels = figure.subplots(1, 2)
+    for axes, rate, label in zip(panels, ("objects_rate", "exact_rate"), ("Objects rate", "Exact match"), strict=True):
+        axes.axhline(float(own[f"{rate}_clean"]), color=COLOURS["none"], linestyle="--", label="Nothing blocked")
+        for module, marker in zip(own.module.values, "os", strict=False):
+            curve, colour = own.sel(module=module), COLOURS[module]
+            axes.plot(own.layer, curve[rate], marker=marker, markersize=3, color=colour, label=f"{NAMES[module]} blocked")
+            if rate == "objects_rate":
+                axes.fill_between(own.layer, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
+        axes.set_ylim(bottom=0)
+        _style(axes, "First blocked layer", f"{label} (%)")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    return figure
+
+
+def gini_bars(gini: xr.Dataset) -> Figure:
+    """Bars of `analysis.gini` for every model, each labelled with its peak layer."""
+    rows = np.arange(gini.sizes["model"])
+    figure = _figure("Concentration of the AIE over layers, at the last subject token", 1.4 + 0.5 * len(rows))
+    titles = {"minmax": "Scaled to [0, 1], as in the paper's code", "positive": "Negative values clipped"}
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, (scaling, title) in zip(panels, titles.items(), strict=True):
+        for offset, module in ((-0.2, "attn"), (0.2, "mlp")):
+            own = gini.sel(module=module, scaling=scaling)
+            bars = axes.barh(rows + offset, own.gini, 0.38, color=COLOURS[module], label=NAMES[module])
+            axes.bar_label(bars, [f"peak {layer:.0f}" for layer in own.peak_layer.values], padding=3, fontsize=8)
+        axes.set(title=title, xlabel="Gini coefficient", xlim=(0, 1.1), ylim=(len(rows) - 0.5, -0.5))
+        axes.set_yticks(rows, gini.model.values, parse_math=False)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    return figure
+
+
+def drop_rate_rows(rates: xr.Dataset) -> list[list[str]]:
+    """`analysis.drop_rate` as text, its header first."""
+
+    def percent(cell: xr.Dataset) -> str:
+        if cell.drop_rate.isnull():
+            return "n/a"
+        bounds = "" if cell.low.isnull() else f"  [{float(cell.low):.0f}, {float(cell.high):.0f}]"
+        return f"{float(cell.drop_rate):.1f}{bounds}"
+
+    rows = [["Model", "Severed", "Peak layer", "Drop, all layers (%)", "Drop, peak layer alone (%)"]]
+    for model in rates.model.values:
+        for module in rates.module.values:
+            own = rates.sel(model=model, module=module)
+            drops = [percent(own.sel(severed=severed)) for severed in own.severed.values]
+            rows.append([str(model), NAMES[module], f"{float(own.peak_layer):.0f}", *drops])
+    return rows
+
+
+def drop_rate_table(rates: xr.Dataset) -> Figure:
+    """`analysis.drop_rate` as a table to put in a paper."""
+    rows = drop_rate_rows(rates)
+    figure = _figure("Drop rate, with 95% intervals", 0.5 + 0.28 * len(rows))
+    axes = figure.subplots()
+    axes.set_axis_off()
+    table = axes.table(rows, cellLoc="left", colWidths=[0.35, 0.11, 0.11, 0.2, 0.23], loc="center", edges="open")
+    table.auto_set_font_size(False)
+    for (row, _), cell in table.get_celld().items():
+        cell.set(height=1 / len(rows))
+        cell.PAD = 0.02
+        cell.visible_edges = "B" if row % 2 == 0 else ""
+        cell.set_text_props(parse_math=False, fontweight="bold" if row == 0 else "normal")
+    return figure
