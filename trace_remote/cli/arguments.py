@@ -27,6 +27,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _cosine(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"give a number above 0 and up to 1, not {text!r}")
+    return float(text)
+
+
 def _model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--revision", help="a branch, tag or commit on the Hub")
@@ -52,7 +58,7 @@ def _report_options(parser: argparse.ArgumentParser) -> None:
     add("--corpus", metavar="FILE", help="JSON Lines of paragraphs for the objects rate (bundled facts have their own)")
     add("--out", metavar="DIR", help="default: STORE/report")
     add("-k", type=_count, help="top tokens that count towards the objects rate (default: 50)")
-    add("--threshold", type=float, help="cosine similarity that counts as a match (default: 0.7)")
+    add("--threshold", type=_cosine, help="cosine similarity that counts as a match (default: 0.7)")
 
 
 def build_parser() -> argparse.ArgumentParser:

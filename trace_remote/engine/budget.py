@@ -14,25 +14,26 @@ CPU_WORKING_BYTES = 2**30
 """On a CPU more memory buys no speed."""
 
 
-def fit_budget(layout: Layout, free_bytes: float, large_passes: bool) -> Budget:
+def fit_budget(layout: Layout, free_bytes: float, large_passes: bool, sandboxed: bool = False) -> Budget:
     """`large_passes` is for a GPU, which small ones leave idle, and for weights that each pass must fetch."""
     state = layout["width"] * getattr(torch, layout["dtype"]).itemsize
     # A block holds some forty states' worth of values for each token; a base run keeps three for each layer.
     block = free_bytes * 0.4 / (40 * state)
     base = min(block, free_bytes * 0.25 / (3 * len(layout["hidden"]) * state))
     head = free_bytes * 0.15 / (6 * layout["vocabulary"])
-    if large_passes:
-        return {"base": int(min(base, 32768)), "block": int(min(block, 32768)), "head": int(min(head, 8192)) + 1, "row": 128}
-    return {"base": int(min(base, 2048)), "block": int(min(block, 1400)), "head": int(min(head, 320)) + 1, "row": 64}
+    # In a sandbox every call is a round trip, and narrowing the MLP takes two more copies of its tokens.
+    most = 32768 if large_passes else 2800 if sandboxed else 1400
+    return {
+        "base": int(min(base, most)),
+        "block": int(min(block, most)),
+        "head": int(min(head, most // 4)) + 1,
+        "row": 128 if large_passes or sandboxed else 64,
+        "narrow_below": 0.6 if sandboxed else 0.97,
+    }
 
 
 def halved(budget: Budget) -> Budget:
-    return {
-        "base": budget["base"] // 2,
-        "block": budget["block"] // 2,
-        "head": max(1, budget["head"] // 2),
-        "row": budget["row"],
-    }
+    return {**budget, "base": budget["base"] // 2, "block": budget["block"] // 2, "head": (budget["head"] + 1) // 2}
 
 
 def is_out_of_memory(message: str) -> bool:

@@ -38,6 +38,8 @@ class Budget(TypedDict):
     """In one call of the output head."""
     row: int
     """In one packed row, context aside."""
+    narrow_below: float
+    """See `run_packed`."""
 
 
 def run_job(model: Any, layout: Layout, path: Path, budget: Budget, cases: list[Case]) -> list[Answer]:
@@ -64,8 +66,12 @@ def _groups(cases: list[Case], tokens: int) -> Iterator[list[int]]:
 
 
 def passes(table: Table, layers: int, packed: bool, slots: int) -> list[np.ndarray]:
-    """The table's rows, cut into passes of about `slots` tokens a sample. Branches born together stay together."""
-    order = np.lexsort((table["start"], table["case"], table["birth"]))
+    """The table's rows, cut into passes of about `slots` tokens a sample."""
+    # A packed branch joins at its own birth, so what counts is sharing context and touching one module only.
+    # A plain one starts with its pass's earliest.
+    module = np.zeros_like(table["case"])
+    np.maximum.at(module, table["patches"][:, 0], table["patches"][:, 1])
+    order = np.lexsort((table["start"], table["birth"], table["case"], module) if packed else (table["end"], table["birth"]))
     runs = table["birth"][order] < layers
     cost = (table["end"] - table["start"] if packed else table["end"])[order][runs]
     count = -(-cost.sum() // max(slots, 1))
@@ -74,14 +80,15 @@ def passes(table: Table, layers: int, packed: bool, slots: int) -> list[np.ndarr
     return [rows for rows in cut if len(rows)]
 
 
-def final_states(model: Any, layout: Layout, path: Path, row: int, base: Base, table: Table) -> torch.Tensor:
+def final_states(model: Any, layout: Layout, path: Path, budget: Budget, base: Base, table: Table) -> torch.Tensor:
     """(sample, read, width): the last block's output at every position that the table's branches read."""
     layers = len(layout["hidden"])
     if path != "full" and table["birth"].min() == layers:
         return look_up(base, base["hidden"][-1], states_at_birth(table, layers)[table["is_read"]])
     if path in ("plain", "full"):
         return run_plain(model, layout, base, table, skip=path == "plain")
-    return run_packed(model, layout, base, *schedule(table, layers, row), narrow=path == "packed")
+    steps, reads = schedule(table, layers, budget["row"])
+    return run_packed(model, layout, base, steps, reads, budget["narrow_below"] if path == "packed" else 0)
 
 
 def _run_group(model: Any, layout: Layout, path: Path, budget: Budget, cases: list[Case]) -> list[Answer]:
@@ -98,7 +105,7 @@ def _run_group(model: Any, layout: Layout, path: Path, budget: Budget, cases: li
     scores = []
     done = 0
     for rows in cut:
-        states = final_states(model, layout, path, budget["row"], base, take(table, rows))
+        states = final_states(model, layout, path, budget, base, take(table, rows))
         waiting.append(states.transpose(0, 1).flatten(0, 1).to(base["hidden"][-1].device))
         count = sum(len(states) for states in waiting)
         if count >= budget["head"] // 2 or rows is cut[-1]:

@@ -1,7 +1,7 @@
 """Faster kernels for the same arithmetic, in force only while a job runs.
 
 On some processors oneDNN multiplies float32 matrices twice as fast as the BLAS that PyTorch calls by default. A
-quick measurement decides; `TRACE_REMOTE_KERNELS=stock` or `=onednn` overrules it.
+quick measurement decides. `TRACE_REMOTE_KERNELS=onednn` overrules it, and `=stock` leaves every kernel as it is.
 """
 
 from __future__ import annotations
@@ -55,9 +55,9 @@ def _onednn_wins() -> bool:
 
 
 def matrix_kernels() -> str:
-    """Which kernels multiply float32 matrices on this CPU: "onednn" or "stock"."""
-    choice = os.environ.get("TRACE_REMOTE_KERNELS") or ("onednn" if _onednn_wins() else "stock")
-    if choice not in ("onednn", "stock"):
+    """Which kernels multiply float32 matrices on this CPU: "onednn", "blas", or "stock" with no fusing either."""
+    choice = os.environ.get("TRACE_REMOTE_KERNELS") or ("onednn" if _onednn_wins() else "blas")
+    if choice not in ("onednn", "blas", "stock"):
         raise TraceError(f"TRACE_REMOTE_KERNELS is {choice!r}: set it to onednn or stock, or unset it.")
     return choice
 
@@ -98,7 +98,7 @@ class Kernels:
         self._forwards: dict[nn.Module, Callable] = {
             module: functools.partial(functional.gelu, approximate="tanh")
             for module in hf.modules()
-            if _ACTIVATIONS.get(type(module).__name__) == _TANH_GELU
+            if _ACTIVATIONS.get(type(module).__name__) == _TANH_GELU and matrix_kernels() != "stock"
         }
         if not any(_is_cpu_float(weight) and weight.ndim == 2 for weight in hf.parameters()):
             return

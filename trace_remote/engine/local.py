@@ -32,13 +32,21 @@ JOB_SECONDS = 4.0
 """Long enough to fill a GPU; short enough for a lively progress bar and a cheap interruption."""
 
 
+class _Envoy(nnsight.NNsight):
+    @property
+    def device(self) -> torch.device | None:
+        """Where nnsight puts the inputs. Offloaded weights have no device, and accelerate moves their inputs itself."""
+        device = super().device
+        return None if device.type == "meta" else device
+
+
 class LocalModel(Model):
     def __init__(self, name: str, hf: Any, tokens: Tokens, revision: str) -> None:
         super().__init__(name, hf, tokens, revision)
         # Not TransformersModel: its pipeline would move the caller's model and change their tokenizer's padding.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*has a submodule named")  # `module_at` sees to those
-            self._envoy = nnsight.NNsight(hf)
+            self._envoy = _Envoy(hf)
         self._tokenizer_id = tokenizer_fingerprint(tokens.tokenizer)
         self._kernels: tuple[tuple, Kernels] | None = None
         self._halvings = 0

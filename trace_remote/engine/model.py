@@ -9,7 +9,7 @@ from pathlib import Path as FilePath
 from typing import Any, TypeVar, get_args
 
 from trace_remote.engine.branches import Answer, Case, Path
-from trace_remote.engine.verify import examine
+from trace_remote.engine.verify import BATCH_DEPENDENT, examine
 from trace_remote.errors import TraceError
 from trace_remote.models.layout import Layout
 from trace_remote.models.structure import read_structure
@@ -59,12 +59,7 @@ class Model(ABC):
         paths = [candidate for candidate in PATHS if path in (None, candidate)]
         verdict = self.call(examine, read_structure(self.hf, modules), ids, paths)
         if isinstance(verdict, str):
-            remedy = "Leave path unset." if path else (
-                "Use float32 or bfloat16." if "overflows" in verdict else
-                "If its blocks do add attention and an MLP to a residual stream, name them with "
-                "modules={'attn': ..., 'mlp': ...} (--module attn=PATH)."
-            )
-            raise TraceError(f"{self.name} can't be traced: {verdict}. {remedy}")
+            raise TraceError(f"{self.name} can't be traced: {verdict}. {_remedy(verdict, path)}")
         self.layout, self.path, self.reason = verdict["layout"], verdict["path"], verdict["reason"]
         if self.reason:
             log.warning("%s takes the slower %s path, with the same results: %s.", self.name, self.path, self.reason)
@@ -89,6 +84,19 @@ class Model(ABC):
 
         `journal` is a folder in which to note jobs that outlive this process.
         """
+
+
+def _remedy(problem: str, path: str | None) -> str:
+    if problem == BATCH_DEPENDENT:
+        return "Use a higher precision; for 8 bits, load it by name with quantize='int8'."
+    if "overflows" in problem:
+        return "Use float32 or bfloat16."
+    if path:
+        return "Leave path unset."
+    return (
+        "If its blocks do add attention and an MLP to a residual stream, name them with "
+        "modules={'attn': ..., 'mlp': ...} (--module attn=PATH)."
+    )
 
 
 def work(case: Case, layers: int) -> int:

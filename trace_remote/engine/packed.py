@@ -17,6 +17,7 @@ from trace_remote.engine.plain import overwrite
 from trace_remote.engine.schedule import CONTEXT
 from trace_remote.models.sites import (
     module_at,
+    claim,
     first_argument,
     skip_blocks,
     skip_head,
@@ -32,19 +33,22 @@ if TYPE_CHECKING:
 
 
 def run_packed(
-    model: Any, layout: Layout, base: Base, steps: list[Step | None], reads: np.ndarray, narrow: bool
+    model: Any, layout: Layout, base: Base, steps: list[Step | None], reads: np.ndarray, narrow_below: float
 ) -> torch.Tensor:
-    """(sample, read, width): the final states. With `narrow`, the MLP sees only the tokens that need it."""
+    """(sample, read, width): the final states.
+
+    Where a share of less than `narrow_below` of a block's tokens need its MLP, the MLP sees only those.
+    """
     # One padding token at the end stops transformers from leaving the mask implicit.
     is_text = (torch.arange(base["ids"].shape[1] + 1) < base["ids"].shape[1]).long()[None]
     positions = (is_text.cumsum(1) - 1) * is_text
     with model.trace(input_ids=is_text * 0, attention_mask=is_text, position_ids=positions, use_cache=False):
-        states = nnsight.save(_intervene(model, layout, base, steps, reads, narrow))
+        states = nnsight.save(_intervene(model, layout, base, steps, reads, narrow_below))
     return states
 
 
 def _intervene(
-    model: Any, layout: Layout, base: Base, steps: list[Step | None], reads: np.ndarray, narrow: bool
+    model: Any, layout: Layout, base: Base, steps: list[Step | None], reads: np.ndarray, narrow_below: float
 ) -> torch.Tensor:
     dummy = module_at(model, layout["hidden"][0]).input
     computed = None
@@ -56,12 +60,12 @@ def _intervene(
         hidden = _gather(base, layer, computed, step["state"].ravel())
         block.inputs = _packed_inputs(block.inputs, hidden, step)
         _patch(module_at(model, layout["attn"][layer]), base, base["attn"][layer], step["attn"])
-        if narrow and step["needs_mlp"].mean() < 0.97:
+        if step["needs_mlp"].mean() < narrow_below:
             _run_mlp_narrowly(model, layout, base, layer, step)
         else:
             _patch(module_at(model, layout["mlp"][layer]), base, base["mlp"][layer], step["mlp"])
         output = block.output
-        computed = tensor_of(output).reshape(hidden.shape)
+        computed = claim(tensor_of(output)).reshape(hidden.shape)
         block.output = with_tensor(output, dummy)
     skip_head(model, layout)
     return _gather(base, len(steps), computed, reads)
@@ -103,7 +107,7 @@ def _run_mlp_narrowly(model: Any, layout: Layout, base: Base, layer: int, step: 
     entry.inputs = with_first_argument(inputs, narrow if wide.ndim == 3 else narrow.flatten(0, 1))
 
     output = site.output
-    update = tensor_of(output)
+    update = claim(tensor_of(output))
     # The other slots get any token's update: nothing reads them, unless they are patched below.
     widened = _select(update.reshape(narrow.shape), (needed.cumsum() - 1).clip(min=0))
     patched = np.flatnonzero(step["mlp"] >= 0)

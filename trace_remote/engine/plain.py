@@ -10,7 +10,7 @@ import torch
 
 from trace_remote.engine.base import add_noise, look_up, to_device
 from trace_remote.engine.branches import MODULES, base_refs, replacements, states_at_birth
-from trace_remote.models.sites import module_at, skip_blocks, skip_head, tensor_of, with_tensor
+from trace_remote.models.sites import claim, module_at, skip_blocks, skip_head, tensor_of, with_tensor
 
 if TYPE_CHECKING:
     from trace_remote.engine.base import Base
@@ -50,7 +50,7 @@ def _intervene(model: Any, layout: Any, base: Any, table: Table, first: int) -> 
 def overwrite(site: Any, tokens: np.ndarray, values: torch.Tensor) -> None:
     """Inside a trace: write `values` (sample, token, width) over those tokens of a module's output."""
     output = site.output
-    tensor = tensor_of(output)
+    tensor = claim(tensor_of(output))
     by_sample = tensor.reshape(len(values), -1, tensor.shape[-1])
     by_sample[:, to_device(tokens, tensor)] = values.to(tensor)
     site.output = with_tensor(output, by_sample.view_as(tensor))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import nnsight
 import torch
 
-from trace_remote.models.sites import skip_blocks
+from trace_remote.models.sites import claim, skip_blocks
 
 if TYPE_CHECKING:
     from trace_remote.models.layout import Layout
@@ -28,8 +28,8 @@ def _score(
     layers = len(layout["hidden"])
     skip_blocks(model, layout, range(layers - 1), states[:1, None])
     skip_blocks(model, layout, range(layers - 1, layers), states[:, None])
-    logits = model.output.logits[:, 0]
-    model.output = None  # or a sandbox would be sent them a second time
+    logits = claim(model.output.logits)[:, 0]
+    model.output = None
     targets = targets.to(logits.device, non_blocking=logits.is_cuda)
     top = logits.topk(min(top_k, logits.shape[1])).indices if top_k else targets.new_zeros(len(targets), 0)
     logits = logits.float()

@@ -170,7 +170,7 @@ class RemoteModel(Model):
             case = plan(label)
             cases.append({**case, "branches": case["branches"][first:stop]})
         on_gpu = self._host["device"] != "cpu"
-        budget = fit_budget(self.layout, GPU_WORKING_BYTES if on_gpu else CPU_WORKING_BYTES, on_gpu)
+        budget = fit_budget(self.layout, GPU_WORKING_BYTES if on_gpu else CPU_WORKING_BYTES, on_gpu, self._host["sandboxed"])
         for _ in range(self._halvings):
             budget = halved(budget)
         return self._payload(run_job, self.layout, self.path, budget, cases)

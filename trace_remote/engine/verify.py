@@ -22,11 +22,14 @@ from trace_remote.models.layout import find_layout
 if TYPE_CHECKING:
     from trace_remote.engine.base import Base
     from trace_remote.engine.branches import Branch, Case, Path, Table
+    from trace_remote.engine.job import Budget
     from trace_remote.models.layout import Layout
     from trace_remote.models.structure import Structure
 
+BATCH_DEPENDENT = "its numbers depend on what else is in the batch"
 GAP = 300
 """Empty slots put inside the trial's row: more than in any real row, so a model that counts slots gives itself away."""
+_BUDGET: Budget = {"base": 0, "block": 0, "head": 0, "row": GAP, "narrow_below": 1.0}
 
 
 class Verdict(TypedDict):
@@ -49,7 +52,7 @@ def examine(model: Any, structure: Structure, ids: list[int], paths: list[Path])
         cases = [_trial(ids, layers)]
         table, _ = tabulate(cases, layers)
         base = run_base(model, layout, cases, table)
-        truth = final_states(model, layout, "full", 0, base, table)[0].float()
+        truth = final_states(model, layout, "full", _BUDGET, base, table)[0].float()
         if not _head_is_reachable(model, layout, ids, base):
             return "its logits don't follow from the last block's output alone"
         # Rounding grows with depth, but stays far below what the patches themselves do.
@@ -64,7 +67,7 @@ def examine(model: Any, structure: Structure, ids: list[int], paths: list[Path])
             if not problem:
                 return {"layout": layout, "path": path, "reason": reason}
             reason = reason or problem
-        return reason
+        return BATCH_DEPENDENT if paths[-1] == "full" else reason
 
 
 def _trial(ids: list[int], layers: int) -> Case:
@@ -80,7 +83,7 @@ def _trial(ids: list[int], layers: int) -> Case:
 def _try_path(model: Any, layout: Layout, path: Path, base: Base, table: Table) -> torch.Tensor:
     layers, rows = len(layout["hidden"]), np.arange(len(table["case"]))
     if not path.startswith("packed"):
-        return torch.cat([final_states(model, layout, path, 0, base, take(table, row))[0] for row in rows[:, None]])
+        return torch.cat([final_states(model, layout, path, _BUDGET, base, take(table, row))[0] for row in rows[:, None]])
     steps, reads = schedule(table, layers, GAP)
     first_slot = 2 * table["span"] + 1
     padding = {"state": first_slot - 1, "lineage": -1, "base": -1, "attn": -1, "mlp": -1}
@@ -91,7 +94,7 @@ def _try_path(model: Any, layout: Layout, path: Path, base: Base, table: Table) 
         spread.append(
             fields and {name: np.insert(row, [1] * GAP, padding.get(name, 0), axis=1) for name, row in fields.items()}
         )
-    return run_packed(model, layout, base, spread, reads + GAP * (reads >= first_slot), narrow=path == "packed")[0]
+    return run_packed(model, layout, base, spread, reads + GAP * (reads >= first_slot), narrow_below=float(path == "packed"))[0]
 
 
 def _head_is_reachable(model: Any, layout: Layout, ids: list[int], base: Base) -> bool:

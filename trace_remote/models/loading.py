@@ -157,7 +157,9 @@ def quantization_config(quantize: str, dtype: torch.dtype) -> Any:
     if quantize not in QUANTIZATIONS:
         raise TraceError(f"The quantisation {quantize!r} is not supported: choose from {', '.join(QUANTIZATIONS)}.")
     if quantize == "int8":
-        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+        # By default the columns kept in floating point depend on the whole batch, so one branch would change
+        # another's numbers. This keeps them all: only the weights are rounded.
+        return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=1e-6)
     return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 

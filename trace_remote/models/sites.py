@@ -29,6 +29,16 @@ def with_tensor(output: Any, tensor: torch.Tensor) -> Any:
     return (tensor, *output[1:]) if isinstance(output, (tuple, list)) else tensor
 
 
+def claim(tensor: torch.Tensor) -> torch.Tensor:
+    """Take the values of an activation that is about to be replaced, and leave it empty.
+
+    A sandbox sends back whatever has been read, in case it was changed in place; this spares it that copy.
+    """
+    values = tensor.detach()
+    tensor.data = tensor.new_empty(0)
+    return values
+
+
 def first_argument(inputs: tuple[tuple, dict]) -> Any:
     args, kwargs = inputs
     return next(iter([*args, *kwargs.values()]), None)

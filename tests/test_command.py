@@ -1,0 +1,149 @@
+"""The command and the recipes, as a user runs them."""
+
+import csv
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import xarray as xr
+
+import trace_remote as tr
+from trace_remote.cli import main
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+
+
+@pytest.fixture
+def facts_file(tiny_facts, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Path("facts.csv").open("w", newline="") as file:
+        rows = [(fact.prompt, fact.subject, fact.object) for fact in tiny_facts[:5]]
+        csv.writer(file).writerows([("prompt", "subject", "object"), ("<script>{} [red]is", "Peru", "$x_$"), *rows])
+    return "facts.csv"
+
+
+def run(*args):
+    return main([str(arg) for arg in args])
+
+
+def test_a_study_of_bundled_facts_ends_in_a_report(tmp_path, capsys):
+    assert run("study", "distilbert/distilgpt2", "-n", 2, "--samples", 2, "--store", tmp_path) == 0
+    assert str(tmp_path / "report" / "index.html") in capsys.readouterr().out
+    page = (tmp_path / "report" / "index.html").read_text()
+    assert "not comparable" in page
+    assert page.count("data:image/png") == 4
+    for kind in ("restoration", "severing", "gini", "objects-rate", "drop-rate"):
+        starts = sorted(path.read_bytes()[:4] for path in tmp_path.glob(f"report/{kind}*"))
+        assert starts == [b"%PDF", b"\x89PNG"]
+
+
+def test_without_a_corpus_the_report_says_how_to_add_the_objects_rate(tiny_folder, tiny_facts, facts_file):
+    assert run("study", tiny_folder, "--facts", facts_file, "-n", 3) == 0
+    page = Path("store/report/index.html").read_text()
+    assert "report --corpus FILE" in page
+    assert "&lt;script&gt;Peru" in page
+    assert "<script>" not in page
+    Path("corpus.jsonl").write_text(f'{{"title": "{tiny_facts[0].subject}", "text": "A capital city."}}')
+    assert run("report", "--corpus", "corpus.jsonl", "--out", "again") == 0
+    assert "<td>1</td><td>2</td>" in Path("again/index.html").read_text()
+    assert len(list(Path("again").glob("objects-rate*"))) == 2
+
+
+def test_single_experiments_list_and_choosing_a_run(tiny_folder, facts_file, capsys):
+    for command in (["restore", "--window", 1], ["restore", "--direct"], ["sever", "--layers", 2], ["knockout", "--span", 2]):
+        assert run(command[0], tiny_folder, *command[1:], "--facts", facts_file, "-n", 2) == 0
+    assert "p_held" in tr.open_store(window=10)["restoration"]
+    assert tr.open_store()["knockout"].span == 2
+    capsys.readouterr()
+    assert run("list") == 0
+    listing = capsys.readouterr().out
+    assert "window=1, direct=False" in listing
+    assert "window=10, direct=True" in listing
+    assert run("report") == 1
+    assert "--where" in capsys.readouterr().err
+    assert run("report", "--where", "window=1") == 0
+
+
+def test_one_failing_model_does_not_cost_the_others(tiny_folder, facts_file, capsys):
+    assert run("sever", "./nowhere", tiny_folder, "--facts", facts_file, "-n", 1) == 1
+    assert "error: Can't load ./nowhere" in capsys.readouterr().err
+    assert tr.open_store()["severing"].sizes["model"] == 1
+
+
+def test_trace_takes_the_models_own_answer(capsys):
+    assert run("trace", "openai-community/gpt2", "The capital of {} is", "--subject", "Roman Republic", "--samples", 2) == 0
+    drawn = capsys.readouterr().out
+    assert "The capital of Roman Republic is → Rome" in drawn
+    assert "p(object): 0.168 clean" in drawn
+    assert drawn.count(" Republic*") >= 3
+    assert "█" in drawn
+
+
+def test_check_prints_layout_path_and_cost(tiny_folder, capsys):
+    assert run("check", tiny_folder) == 0
+    shown = capsys.readouterr().out
+    assert all(words in shown for words in ("model.layers.*.self_attn.o_proj", "packed", "GB of weights", "100 ten-token"))
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["study", "gpt2", "--facts", "missing.csv"], "Can't read missing.csv"),
+        (["study", "gpt2", "--corpus", "missing.jsonl"], "Can't read missing.jsonl"),
+        (["study", "gpt2", "--samples", "0"], "noise samples"),
+        (["study", "gpt2", "--shard", "3/2"], "I/N"),
+        (["trace", "gpt2", "Rome is in", "--subject", "Paris"], "not a whole word"),
+        (["report"], "no results"),
+        (["check"], "name a model"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_any_model_loads(args, cause, facts_file, capsys, monkeypatch):
+    monkeypatch.setattr(tr, "load", None)
+    assert run(*args) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+@pytest.mark.parametrize("option", [["-n", "many"], ["--threshold", "7"], ["--dtype", "int4"]])
+def test_a_bad_option_gets_one_line(option, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run("study", "gpt2", *option)
+    assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_two_processes_share_a_study_and_equal_one(tiny_folder, facts_file):
+    study = ["-m", "trace_remote", "study", str(tiny_folder), "--facts", facts_file, "-n", "5", "--store"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    log = subprocess.run([*torchrun, *study, "torchrun"], capture_output=True, text=True, check=True).stderr
+    assert "restoration: 3 facts" in log
+    assert "restoration: 2 facts" in log
+    assert run(*study[2:], "slurm", "--shard", "1/2") == 0
+    assert not Path("slurm/report").exists()
+    assert run(*study[2:], "slurm", "--shard", "2/2") == 0
+    assert run(*study[2:], "alone") == 0
+    for store in ("torchrun", "slurm"):
+        assert Path(store, "report/index.html").exists()
+        for name, expected in tr.open_store("alone").items():
+            found = tr.open_store(store)[name]
+            if name == "knockout":  # deep in the list, rounding can swap neighbours
+                found, expected = found.isel(rank=slice(10)), expected.isel(rank=slice(10))
+            xr.testing.assert_allclose(found.compute(), expected.compute(), rtol=1e-4, atol=0)
+
+
+def test_recipes(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = "distilbert/distilgpt2"
+    expected = {"restoration": "peak_layer", "severing": "drop_rate", "knockout": "objects_rate", "queries": "mlp"}
+    for recipe, words in expected.items():
+        monkeypatch.setattr(sys, "argv", [recipe, model, "2"])
+        runpy.run_path(RECIPES / f"{recipe}.py", run_name="__main__")
+        assert words in capsys.readouterr().out
+
+    monkeypatch.setattr(sys, "argv", ["paper", os.devnull, model, "-n", "2"])
+    with pytest.raises(SystemExit, match="1 of 2 models failed"):
+        runpy.run_path(RECIPES / "paper.py", run_name="__main__")
+    assert "drop_rate" in capsys.readouterr().out
+    assert Path("store/report/index.html").exists()
