@@ -44,7 +44,7 @@ def oracle_fact(hf, tokenizer, fact, noise):
 
 
 def rome_method(truth, sample):
-    """The time for all of a fact's cells, from a seeded sample of them (each costs the same); those cells; their values."""
+    """The time for all of a fact's cells, from a seeded sample of them; that sample; and its values."""
     shape = (len(MODULES), len(truth.prompt), truth.layers)
     chosen = np.random.default_rng(0).permutation(np.prod(shape))[:sample]
     cells = np.unravel_index(chosen, shape)

@@ -1,7 +1,7 @@
 """Parity, speed and memory on a GPU, with random weights in the shapes of real models.
 
-    python benchmarks/gpu.py                  # about 6 minutes on an H100, and 30 GB of disk
-    python benchmarks/gpu.py --shapes tiny    # tries the script itself, on a CPU too
+python benchmarks/gpu.py                  # about 6 minutes on an H100, and 30 GB of disk
+python benchmarks/gpu.py --shapes tiny    # tries the script itself, on a CPU too
 """
 
 import argparse
@@ -38,7 +38,7 @@ def against_oracle(model, cells):
     took, where, expected = rome_method(oracle_fact(model.hf, model.tokenizer, fact, NOISE), cells)
     found = tr.restore(model, fact, noise=NOISE).p_restored.values[0, 0][where]
     error, spread = abs(np.log(found / expected)).max(), np.ptp(np.log(expected))
-    print(f"  {model.layout['dtype']}, {model.path}: log p is within {error:.1e} of the oracle; its cells span {spread:.2f}")
+    print(f"  {model.layout['dtype']}, {model.path}: log p within {error:.1e} of the oracle; cells span {spread:.2f}")
     return took
 
 
@@ -53,9 +53,16 @@ def measure(shape, count, cells, rate):
         tr.restore(model, facts[:3], noise=NOISE)
     achieved = products.flops / len(facts[:3]) * count / took
     print(f"  restoration of {count} facts: {took:.1f} s, {took / count:.2f} s a fact ({alone:.2f} s for one alone)")
-    print(f"  ROME's method: {baseline:.1f} s a fact, from {cells} cells; we are {baseline * count / took:.1f}x as fast")
-    print(f"  matrix products: {achieved / 1e12:.0f} TFLOP/s, {achieved / rate:.0%} of the measured rate; peak {peak()}")
-    severing, knockout = seconds(tr.sever, model, facts[:20], noise=NOISE)[0], seconds(tr.knockout, model, facts[:20])[0]
+    print(
+        f"  ROME's method: {baseline:.1f} s a fact, from {cells} cells; we are {baseline * count / took:.1f}x as fast"
+    )
+    print(
+        f"  matrix products: {achieved / 1e12:.0f} TFLOP/s, {achieved / rate:.0%} of the measured rate; peak {peak()}"
+    )
+    severing, knockout = (
+        seconds(tr.sever, model, facts[:20], noise=NOISE)[0],
+        seconds(tr.knockout, model, facts[:20])[0],
+    )
     print(f"  a fact's severing: {severing / len(facts[:20]):.3f} s; its knockout: {knockout / len(facts[:20]):.3f} s")
     return hf
 

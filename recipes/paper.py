@@ -1,7 +1,7 @@
 """The study of Choe et al. 2025 on its 17 models, or on those whose names hold one of the given words.
 
-    python recipes/paper.py --facts known_1000.json --corpus wikipedia.jsonl
-    python recipes/paper.py gpt2-medium Qwen2.5-0.5B --remote
+python recipes/paper.py --facts known_1000.json --corpus wikipedia.jsonl
+python recipes/paper.py gpt2-medium Qwen2.5-0.5B --remote
 """
 
 import argparse
@@ -28,7 +28,6 @@ parser.add_argument("--remote", action="store_true")
 parser.add_argument("--quantize", choices=["nf4", "int8"])
 parser.add_argument("--device-map")
 args = parser.parse_args()
-
 
 
 def matching(word):

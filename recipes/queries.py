@@ -18,5 +18,10 @@ at_subject = tr.analysis.role_effects(restoration).sel(module="mlp", role="subje
 print(at_subject.groupby("relation").mean().idxmax("layer").to_pandas())
 
 print("\nA subject's top tokens, with nothing blocked and with the early MLPs blocked")
-knockout = store["knockout"].sel(model=restoration.model, prompt=fact.prompt, rank=slice(9))
-print(knockout.subject.item(), knockout.top_tokens_clean.values, knockout.top_tokens.sel(module="mlp", layer=0).values, sep="\n")
+knockout = store["knockout"].sel(model=restoration.model.item(), prompt=fact.prompt.item(), rank=slice(9))
+print(
+    knockout.subject.item(),
+    knockout.top_tokens_clean.values,
+    knockout.top_tokens.sel(module="mlp", layer=0).values,
+    sep="\n",
+)

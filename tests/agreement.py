@@ -36,7 +36,9 @@ def assert_restoration(result, truth, window):
     close(result.p_clean, p[0])
     close(result.p_corrupted, p[1:].mean())
     expected = truth.grid(truth.restored, window)
-    assert abs(np.log(expected / p[1:].mean())).max(axis=(1, 2)).min() > 0.05, "the patches are too weak to test anything"
+    assert abs(np.log(expected / p[1:].mean())).max(axis=(1, 2)).min() > 0.05, (
+        "the patches are too weak to test anything"
+    )
     close(result.p_restored, expected)
     if "p_held" in result:
         close(result.p_held, truth.grid(truth.held, window))

@@ -47,10 +47,21 @@ FAMILIES = {
     "mpt": Family("mpt", {}, "plain", "transformer.blocks", "attn", "ffn.down_proj"),
     "falcon": Family("falcon", {}, blocks="transformer.h", attn="self_attention"),
     "falcon_alibi": Family(
-        "falcon", {"alibi": True, "parallel_attn": False, "multi_query": False}, "plain", "transformer.h", "self_attention"
+        "falcon",
+        {"alibi": True, "parallel_attn": False, "multi_query": False},
+        "plain",
+        "transformer.h",
+        "self_attention",
     ),
     "llama": Family("llama", LLAMA),
-    "llama_dynamic_rope": Family("llama", LLAMA | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}, "max_position_embeddings": 32}),
+    "llama_dynamic_rope": Family(
+        "llama",
+        LLAMA
+        | {
+            "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4},
+            "max_position_embeddings": 32,
+        },
+    ),
     "mistral": Family("mistral", HEADS | {"sliding_window": 3}),
     "mixtral": Family("mixtral", HEADS | {"num_local_experts": 4}),
     "qwen2": Family("qwen2", LLAMA),
@@ -62,23 +73,33 @@ FAMILIES = {
     "gemma3": Family("gemma3_text", GEMMA3, **POST_NORMS),
     "gemma3_multimodal": Family("gemma3", GEMMA3, blocks="model.language_model.layers", **POST_NORMS),
     "olmo2": Family("olmo2", LLAMA, **POST_NORMS),
-    "granite": Family("granite", LLAMA | {"residual_multiplier": 0.3, "logits_scaling": 2.0, "embedding_multiplier": 3.0}),
+    "granite": Family(
+        "granite", LLAMA | {"residual_multiplier": 0.3, "logits_scaling": 2.0, "embedding_multiplier": 3.0}
+    ),
     "cohere": Family("cohere", LLAMA | {"logit_scale": 0.8}),
     "deepseek_v3": Family(
         "deepseek_v3",
-        EXPERTS | {"intermediate_size": 48, "num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+        EXPERTS
+        | {"intermediate_size": 48, "num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
         | {"first_k_dense_replace": 1, "kv_lora_rank": 8, "q_lora_rank": 16}
         | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
     ),
     "jamba": Family(
         "jamba",
-        LLAMA | {"num_experts": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "use_mamba_kernels": False},
+        LLAMA
+        | {
+            "num_experts": 2,
+            "attn_layer_period": 2,
+            "attn_layer_offset": 1,
+            "mamba_d_state": 4,
+            "use_mamba_kernels": False,
+        },
         "plain",
         attn="self_attn|mamba",
         mlp="feed_forward",
     ),
     "lfm2": Family("lfm2", LLAMA | {"full_attn_idxs": [1, 3]}, "plain", attn="self_attn|conv", mlp="feed_forward"),
-}  # fmt: skip
+}
 
 
 @functools.cache

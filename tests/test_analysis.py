@@ -62,7 +62,9 @@ def test_models_of_different_depth_and_facts_are_analysed_apart():
     together = join_models([shallow, deep])
     found = tr.analysis.aie(together).aie.sel(module="mlp", role="subject_last")
     np.testing.assert_allclose(found, [[1, 1, np.nan], [6, 18, 6]])
-    np.testing.assert_allclose(tr.analysis.aie(together.sel(model="deep", module="mlp")).aie.sel(role="last"), [7, 21, 7])
+    np.testing.assert_allclose(
+        tr.analysis.aie(together.sel(model="deep", module="mlp")).aie.sel(role="last"), [7, 21, 7]
+    )
     assert tr.analysis.gini(together).peak_layer.sel(module="mlp").values.tolist() == [0, 1]
 
 
@@ -139,7 +141,8 @@ def test_a_subject_without_paragraphs_is_missing_and_not_zero(knockout):
 
 def test_reading_and_analysing_a_store_loads_no_torch(tiny, tiny_facts, tmp_path):
     tr.restore(tiny, tiny_facts[:2], store=tmp_path)
-    script = f"import sys, trace_remote as tr; tr.analysis.gini(tr.open_store({str(tmp_path)!r})['restoration']); print(*sys.modules)"
+    results = f"tr.open_store({str(tmp_path)!r})['restoration']"
+    script = f"import sys, trace_remote as tr; tr.analysis.gini({results}); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "xarray" in modules
     assert not {"torch", "nnsight"} & set(modules)

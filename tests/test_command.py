@@ -53,7 +53,12 @@ def test_without_a_corpus_the_report_says_how_to_add_the_objects_rate(tiny_folde
 
 
 def test_single_experiments_list_and_choosing_a_run(tiny_folder, facts_file, capsys):
-    for command in (["restore", "--window", 1], ["restore", "--direct"], ["sever", "--layers", 2], ["knockout", "--span", 2]):
+    for command in (
+        ["restore", "--window", 1],
+        ["restore", "--direct"],
+        ["sever", "--layers", 2],
+        ["knockout", "--span", 2],
+    ):
         assert run(command[0], tiny_folder, *command[1:], "--facts", facts_file, "-n", 2) == 0
     assert "p_held" in tr.open_store(window=10)["restoration"]
     assert tr.open_store()["knockout"].span == 2
@@ -74,7 +79,10 @@ def test_one_failing_model_does_not_cost_the_others(tiny_folder, facts_file, cap
 
 
 def test_trace_takes_the_models_own_answer(capsys):
-    assert run("trace", "openai-community/gpt2", "The capital of {} is", "--subject", "Roman Republic", "--samples", 2) == 0
+    assert (
+        run("trace", "openai-community/gpt2", "The capital of {} is", "--subject", "Roman Republic", "--samples", 2)
+        == 0
+    )
     drawn = capsys.readouterr().out
     assert "The capital of Roman Republic is → Rome" in drawn
     assert "p(object): 0.168 clean" in drawn
@@ -85,7 +93,9 @@ def test_trace_takes_the_models_own_answer(capsys):
 def test_check_prints_layout_path_and_cost(tiny_folder, capsys):
     assert run("check", tiny_folder) == 0
     shown = capsys.readouterr().out
-    assert all(words in shown for words in ("model.layers.*.self_attn.o_proj", "packed", "GB of weights", "100 ten-token"))
+    assert all(
+        words in shown for words in ("model.layers.*.self_attn.o_proj", "packed", "GB of weights", "100 ten-token")
+    )
 
 
 @pytest.mark.parametrize(
@@ -147,3 +157,10 @@ def test_recipes(tmp_path, monkeypatch, capsys):
         runpy.run_path(RECIPES / "paper.py", run_name="__main__")
     assert "drop_rate" in capsys.readouterr().out
     assert Path("store/report/index.html").exists()
+
+
+@pytest.mark.parametrize("args", [["check"], ["study", "openai-community/gpt2"]])
+def test_a_server_that_is_down_gets_one_line(args, capsys):
+    assert run(*args, "--remote") == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "http://127.0.0.1:9 is down" in line

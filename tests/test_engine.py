@@ -88,7 +88,9 @@ def oracle_answer(oracle, case, branch):
     noise = oracle.fact([], [], span, corruption["std"], case["samples"]).noise
     seen = {}
     sites = [(module, layer) for module in ("hidden", "attn", "mlp") for layer in range(oracle.layers)]
-    oracle.logits(case["ids"], span, noise, [(*site, lambda x, site=site: seen.update({site: x.clone()})) for site in sites])
+    oracle.logits(
+        case["ids"], span, noise, [(*site, lambda x, site=site: seen.update({site: x.clone()})) for site in sites]
+    )
 
     def edit(site, position, source):
         values = {"clean": seen[site][0, position], "corrupted": seen[site][1:, position], "zero": torch.tensor(0)}
@@ -194,7 +196,8 @@ def test_running_out_of_memory_retries_smaller(tiny, monkeypatch):
     run_packed, refusals = engine_job.run_packed, []
 
     def small_memory(model, layout, base, steps, *args):
-        if max(step["state"].size for step in steps if step) > most:
+        steps = list(steps)
+        if max(step["state"].size for step, _ in steps if step) > most:
             refusals.append(1)
             raise torch.OutOfMemoryError("CUDA out of memory")
         return run_packed(model, layout, base, steps, *args)

@@ -17,7 +17,10 @@ EXPECTED = [
     tr.Fact("{} is the code of", "NA", "Namibia", "code"),
 ]
 CSV = 'prompt,subject,object,relation\n{} is in,Łódź,Poland,country\n"{}, a novel by",1984,George Orwell,author\n{} is the code of,NA,Namibia,code\n'  # fmt: skip # noqa: E501
-RECORDS = [{"prompt": fact.prompt, "subject": fact.subject, "object": fact.object, "relation": fact.relation} for fact in EXPECTED]
+RECORDS = [
+    {"prompt": fact.prompt, "subject": fact.subject, "object": fact.object, "relation": fact.relation}
+    for fact in EXPECTED
+]
 
 
 def pieces(tokenizer, fact, bos=None):
@@ -79,7 +82,9 @@ def test_spans_cover_every_byte_piece(subject, trained):
         assert [text.strip() for text in pieces(trained().tokenizer, fact)] == [subject, fact.prompt, "South Korea"]
 
 
-words = st.text(st.characters(exclude_categories=["Cs", "Cc", "Zs", "Zl", "Zp"], exclude_characters="{}▁"), min_size=1, max_size=8)
+words = st.text(
+    st.characters(exclude_categories=["Cs", "Cc", "Zs", "Zl", "Zp"], exclude_characters="{}▁"), min_size=1, max_size=8
+)
 
 
 @pytest.mark.parametrize(("kind", "bos"), TOKENIZERS)
@@ -107,7 +112,10 @@ def test_there_is_at_most_one_bos(adds_bos, bos):
     [
         ("a.csv", CSV),
         ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
-        ("a.csv", "My facts\n\n" + CSV.replace("prompt,subject", " Prompt , SUBJECT").replace("country\n", "country\n,,,\n")),
+        (
+            "a.csv",
+            "My facts\n\n" + CSV.replace("prompt,subject", " Prompt , SUBJECT").replace("country\n", "country\n,,,\n"),
+        ),
         ("a.csv", CSV.replace(",", ";").replace("}; ", "}, ")),
         ("a.tsv", CSV.replace(",", "\t").replace("}\t ", "}, ")),
         ("a.json", json.dumps(RECORDS).replace('"1984"', "1984")),

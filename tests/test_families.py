@@ -50,7 +50,11 @@ def test_output_projections_are_found(name, attn, mlp):
 def test_rounding_does_not_change_layout_or_path(name, dtype):
     exact = tr.load(families.build(name), tokenizer=families.tokenizer())
     rounded = tr.load(families.build(name).to(DEVICE, dtype), tokenizer=families.tokenizer())
-    assert (rounded.path, rounded.layout["attn"], rounded.layout["mlp"]) == (exact.path, exact.layout["attn"], exact.layout["mlp"])
+    assert (rounded.path, rounded.layout["attn"], rounded.layout["mlp"]) == (
+        exact.path,
+        exact.layout["attn"],
+        exact.layout["mlp"],
+    )
 
 
 @pytest.mark.parametrize(

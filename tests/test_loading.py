@@ -32,7 +32,12 @@ def test_disk_offload_gives_the_same_numbers_and_the_same_run(tiny_folder):
 
 @pytest.mark.parametrize(
     ("options", "tolerance"),
-    [({"dtype": "bfloat16"}, 0.1), ({"dtype": "float16"}, 0.02), ({"quantize": "nf4"}, 0.1), ({"quantize": "int8"}, 0.2)],
+    [
+        ({"dtype": "bfloat16"}, 0.1),
+        ({"dtype": "float16"}, 0.02),
+        ({"quantize": "nf4"}, 0.1),
+        ({"quantize": "int8"}, 0.2),
+    ],
     ids=str,
 )
 def test_lower_precisions_agree_with_the_oracle_at_that_precision(tmp_path, options, tolerance):
@@ -66,7 +71,9 @@ def test_an_encoder_is_refused(tmp_path):
         assert "not a causal language model" in refusal(tmp_path / name)
 
 
-@pytest.mark.parametrize(("error", "remedy"), [(GatedRepoError, "hf auth login"), (RepositoryNotFoundError, "spelling")])
+@pytest.mark.parametrize(
+    ("error", "remedy"), [(GatedRepoError, "hf auth login"), (RepositoryNotFoundError, "spelling")]
+)
 def test_the_hubs_refusals_are_explained(monkeypatch, error, remedy):
     def refuse(*args, **kwargs):
         raise error("no", response=httpx.Response(401, request=httpx.Request("GET", "http://127.0.0.1")))

@@ -38,7 +38,9 @@ def assert_reference(model, reference):
 def test_every_reference_trace_and_sigma(name, trained, shared):
     model = trained(name)
     assert model.path == "packed"
-    references = [each for each in json.loads((shared / "reference/rome_traces.json").read_text()) if each["model"] == name]
+    references = [
+        each for each in json.loads((shared / "reference/rome_traces.json").read_text()) if each["model"] == name
+    ]
     assert len(references) == 2
     for reference in references:
         assert_reference(model, reference)

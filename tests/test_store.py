@@ -35,7 +35,9 @@ def assert_same(found, expected):
     xr.testing.assert_allclose(found.sortby("prompt"), expected.sortby("prompt"), rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize(("experiment", "name"), [(tr.restore, "restoration"), (tr.sever, "severing"), (tr.knockout, "knockout")])
+@pytest.mark.parametrize(
+    ("experiment", "name"), [(tr.restore, "restoration"), (tr.sever, "severing"), (tr.knockout, "knockout")]
+)
 def test_stored_results_equal_returned_ones(tiny, tiny_facts, tmp_path, computed, experiment, name):
     returned = experiment(tiny, tiny_facts[:4])
     assert list(returned.prompt.values) == [fact.id for fact in tiny_facts[:4]]
@@ -129,7 +131,9 @@ def test_checkpoints_in_folders_of_one_name_share_nothing(tiny_facts, tmp_path, 
     assert found[0].noise_std != found[1].noise_std
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:-9] + b"123456789", lambda data: b""])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[: len(data) // 2], lambda data: data[:-9] + b"123456789", lambda data: b""]
+)
 def test_a_damaged_file_is_named_and_recomputed(tiny, tiny_facts, tmp_path, damage, caplog):
     expected = tr.sever(tiny, tiny_facts[:2], store=tmp_path)
     (path,) = tmp_path.rglob("*.nc")

@@ -70,7 +70,9 @@ def install():
         sys.exit("The NDIF server is installed with micromamba: put it on PATH.")
     packages = ["python=3.12", "pip", "pytorch=2.13.0=cpu*", "redis-server", "minio-server"]
     subprocess.run(["micromamba", "create", "-qy", "-p", BIN.parent, "-c", "conda-forge", *packages], check=True)
-    subprocess.run([BIN / "pip", "install", "-q", "ndif[api,ray]==0.1.2", "nnsight==0.8.0", "transformers==5.22.2"], check=True)
+    subprocess.run(
+        [BIN / "pip", "install", "-q", "ndif[api,ray]==0.1.2", "nnsight==0.8.0", "transformers==5.22.2"], check=True
+    )
 
 
 def run(*command, **variables):
@@ -127,7 +129,9 @@ def is_up():
 
 def start_api():
     config, app = "python:ndif.services.api.gunicorn_conf", "ndif.services.api.app:app"
-    start("api", "gunicorn", "--config", config, "--bind", f"127.0.0.1:{API}", app, NNSIGHT_CONFIG=str(HERE / "api.yaml"))
+    start(
+        "api", "gunicorn", "--config", config, "--bind", f"127.0.0.1:{API}", app, NNSIGHT_CONFIG=str(HERE / "api.yaml")
+    )
     wait_for(is_up, "The API")
 
 

@@ -51,7 +51,9 @@ def resampled_means(values: xr.DataArray, dim: str = "prompt") -> xr.DataArray:
     flat = values.values.reshape(count, -1).astype(float)
     with np.errstate(invalid="ignore"):
         means = (draws @ np.nan_to_num(flat)) / (draws @ np.isfinite(flat))
-    return values.isel({dim: 0}, drop=True).expand_dims(resample=RESAMPLES).copy(data=means.reshape(-1, *values.shape[1:]))
+    return (
+        values.isel({dim: 0}, drop=True).expand_dims(resample=RESAMPLES).copy(data=means.reshape(-1, *values.shape[1:]))
+    )
 
 
 def interval(resampled: xr.DataArray) -> dict[str, xr.DataArray]:

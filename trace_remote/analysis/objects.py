@@ -41,11 +41,9 @@ def objects_rate(
         by_fact = xr.concat([matcher.rates(facts) for facts in _blocks(own)], "prompt")
         by_subject = by_fact.groupby("subject").mean()
         covered = by_subject.exact_rate_clean.count()
-        return summarise(by_subject.objects_rate, "objects_rate", "subject").assign(
-            **by_subject.drop_vars("objects_rate").mean("subject").data_vars,
-            n_subjects=covered,
-            n_missing=by_subject.sizes["subject"] - covered,
-        )
+        counts = {"n_subjects": covered, "n_missing": by_subject.sizes["subject"] - covered}
+        averages = summarise(by_subject.objects_rate, "objects_rate", "subject")
+        return averages.assign(by_subject.drop_vars("objects_rate").mean("subject")).assign(counts)
 
     return by_model(rates, knockout).assign_attrs(corpus=corpus.name, k=k, threshold=threshold)
 
@@ -75,7 +73,8 @@ class _Matcher:
 
         covered = [index for index, subject in enumerate(facts.subject.values) if self.candidates[subject]]
         subjects = facts.subject.values[covered]
-        self._learn(set(words[np.unique(codes[covered][kept[covered]])]).union(*map(self.candidates.get, subjects)))  # type: ignore[arg-type]
+        theirs = {word for subject in subjects for word in self.candidates[subject]}
+        self._learn(theirs.union(words[np.unique(codes[covered][kept[covered]])]))
         rates = np.full((2, *tokens.shape[:2]), np.nan)
         for index, subject in zip(covered, subjects, strict=True):
             used = np.unique(codes[index][kept[index]])

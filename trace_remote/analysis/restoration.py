@@ -64,7 +64,9 @@ def _role_effects(own: xr.Dataset, effect: str) -> xr.DataArray:
     # In a run of the last subject token alone, other roles would be averaged over the few facts where they coincide.
     is_whole = present.sum("position") >= own.n_tokens
     means = means.where(is_whole | (means.role == "subject_last") | (present.sum("position") > 1))
-    return means.drop_vars("metadata", errors="ignore").transpose("prompt", "module", "role", ..., missing_dims="ignore")
+    return means.drop_vars("metadata", errors="ignore").transpose(
+        "prompt", "module", "role", ..., missing_dims="ignore"
+    )
 
 
 def aie(restoration: xr.Dataset, effect: str = "indirect") -> xr.Dataset:
@@ -97,7 +99,12 @@ def gini(restoration: xr.Dataset | xr.DataArray) -> xr.Dataset:
         averages = restoration if "aie" in restoration else aie(restoration)
         profile = averages.aie.sel(role="subject_last", drop=True)
     minmax, positive, peak = xr.apply_ufunc(
-        _concentration, profile, profile.layer, input_core_dims=[["layer"]] * 2, output_core_dims=[[]] * 3, vectorize=True
+        _concentration,
+        profile,
+        profile.layer,
+        input_core_dims=[["layer"]] * 2,
+        output_core_dims=[[]] * 3,
+        vectorize=True,
     )
     scores = xr.concat([minmax, positive], "scaling").assign_coords(scaling=["minmax", "positive"])
     return xr.Dataset({"gini": scores.transpose(..., "scaling"), "peak_layer": peak})

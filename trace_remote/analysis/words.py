@@ -49,7 +49,9 @@ def _encoder() -> Any:
     try:
         return SentenceTransformer(ENCODER, model_kwargs={"use_safetensors": True})
     except OSError as error:
-        raise TraceError(f"Can't load {ENCODER} for the objects rate ({first_line(error)}): try again online.") from error
+        raise TraceError(
+            f"Can't load {ENCODER} for the objects rate ({first_line(error)}): try again online."
+        ) from error
 
 
 def embed(words: Sequence[str]) -> np.ndarray:

@@ -79,7 +79,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     for run in (study, restore, sever, knockout):
         run.add_argument("models", nargs="+", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
-        run.add_argument("--facts", default="builtin", metavar="FILE", help="JSON, JSON Lines, CSV or TSV (default: builtin)")
+        run.add_argument(
+            "--facts", default="builtin", metavar="FILE", help="JSON, JSON Lines, CSV or TSV (default: builtin)"
+        )
         run.add_argument("--shard", metavar="I/N", help="do only this share of the facts")
     trace.add_argument("model", metavar="MODEL")
     trace.add_argument("prompt", metavar="PROMPT", help="the text before the object; {} may stand for the subject")

@@ -44,7 +44,9 @@ def _run(args: Namespace, experiments: list[Any], finish: Callable[[tr.Store], N
             model = tr.load(name, **_model_options(args))
             console.say(f"{model.name}: {model.layers} layers, {model.layout['dtype']}, {model.path} path")
             with console.progress_bars() as progress:
-                done = tr.study(model, facts, args.n, args.store, experiments=experiments, shard=shard, progress=progress)
+                done = tr.study(
+                    model, facts, args.n, args.store, experiments=experiments, shard=shard, progress=progress
+                )
             views.show_study(done)
             results |= done.results
             finished &= done.finished

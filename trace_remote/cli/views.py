@@ -30,7 +30,9 @@ def show_trace(results: xr.Dataset) -> None:
     fact = results.isel(model=0, prompt=0)
     effect = tr.analysis.effects(fact).indirect
     out.print(f"{fact.text.item()} → {fact.object.item()}", style="bold", soft_wrap=True)
-    out.print(f"p(object): {float(fact.p_clean):.3g} clean, {float(fact.p_corrupted):.3g} with the subject (*) corrupted")
+    out.print(
+        f"p(object): {float(fact.p_clean):.3g} clean, {float(fact.p_corrupted):.3g} with the subject (*) corrupted"
+    )
     if tr.analysis.weakly_corrupted(fact):
         out.print("The noise barely lowers p(object), so there is little to restore.", style="yellow")
     labels = [
@@ -52,7 +54,9 @@ def show_trace(results: xr.Dataset) -> None:
             cells = [(SHADES[level] * cell, colour) if level >= 0 else ("-" * cell, "red") for level in levels]
             grid.add_row(Text(label), Text.assemble(*cells))
         grid.add_row("layer", "".join(str(tick).ljust(every * cell) for tick in range(0, layers, every)), style="dim")
-        out.print(f"\n{module}: up to {values.max():+.3g}, at {labels[position].strip()!r} in layer {layer}", style="bold")
+        out.print(
+            f"\n{module}: up to {values.max():+.3g}, at {labels[position].strip()!r} in layer {layer}", style="bold"
+        )
         out.print(grid)
     out.print(f"\nIndirect effect, from none to each map's largest: {SHADES[1:]}  (- is negative)", style="dim")
 
@@ -91,10 +95,14 @@ def show_check(check: tr.Check, remote: bool) -> None:
             f"{check.weight_bytes / 1e9:.1f} GB of weights in {check.precision}, and about "
             f"{check.working_bytes / 1e9:.1f} GB to work in; {check.free_bytes / 1e9:.1f} GB is free on {check.device}"
         )
-        pairs["time"] = f"about {duration(check.seconds)} for a study of {check.facts} ten-token facts on {check.device}"
+        pairs["time"] = (
+            f"about {duration(check.seconds)} for a study of {check.facts} ten-token facts on {check.device}"
+        )
     _show_pairs(pairs)
     if not remote and check.weight_bytes + check.working_bytes > check.free_bytes:
-        out.print("It does not fit: try --dtype bfloat16, --quantize nf4, --device-map auto or --remote.", soft_wrap=True)
+        out.print(
+            "It does not fit: try --dtype bfloat16, --quantize nf4, --device-map auto or --remote.", soft_wrap=True
+        )
     out.print("Layout and path were tried on random weights in this shape; a run checks them again.", soft_wrap=True)
 
 
@@ -102,5 +110,9 @@ def show_server(server: tr.Server) -> None:
     deployments = server.deployments()
     loaded = sorted({deployment.name for deployment in deployments if deployment.is_loaded})
     on_demand = sorted({deployment.name for deployment in deployments} - set(loaded))
-    pairs = {"server": f"{server.host} is reachable", "versions": server.versions(), "serves": ", ".join(loaded) or "none"}
+    pairs = {
+        "server": f"{server.host} is reachable",
+        "versions": server.versions(),
+        "serves": ", ".join(loaded) or "none",
+    }
     _show_pairs(pairs | ({"on demand": ", ".join(on_demand)} if on_demand else {}))

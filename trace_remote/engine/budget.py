@@ -22,11 +22,11 @@ def fit_budget(layout: Layout, free_bytes: float, large_passes: bool, sandboxed:
     base = min(block, free_bytes * 0.25 / (3 * len(layout["hidden"]) * state))
     head = free_bytes * 0.15 / (6 * layout["vocabulary"])
     # In a sandbox every call is a round trip, and narrowing the MLP takes two more copies of its tokens.
-    most = 32768 if large_passes else 2800 if sandboxed else 1400
+    most = 131072 if large_passes else 2800 if sandboxed else 1400
     return {
         "base": int(min(base, most)),
         "block": int(min(block, most)),
-        "head": int(min(head, most // 4)) + 1,
+        "head": int(min(head, most // 4, 8192)) + 1,
         "row": 128 if large_passes or sandboxed else 64,
         "narrow_below": 0.6 if sandboxed else 0.97,
     }

@@ -44,7 +44,7 @@ class Budget(TypedDict):
 
 def run_job(model: Any, layout: Layout, path: Path, budget: Budget, cases: list[Case]) -> list[Answer]:
     """Answer cases that have the same number of samples and the same `top_k`."""
-    answers = {}
+    answers: dict[int, Answer] = {}
     with torch.no_grad():
         for group in _groups(cases, budget["base"]):
             found = _run_group(model, layout, path, budget, [cases[index] for index in group])
@@ -71,7 +71,9 @@ def passes(table: Table, layers: int, packed: bool, slots: int) -> list[np.ndarr
     # A plain one starts with its pass's earliest.
     module = np.zeros_like(table["case"])
     np.maximum.at(module, table["patches"][:, 0], table["patches"][:, 1])
-    order = np.lexsort((table["start"], table["birth"], table["case"], module) if packed else (table["end"], table["birth"]))
+    order = np.lexsort(
+        (table["start"], table["birth"], table["case"], module) if packed else (table["end"], table["birth"])
+    )
     runs = table["birth"][order] < layers
     cost = (table["end"] - table["start"] if packed else table["end"])[order][runs]
     count = -(-cost.sum() // max(slots, 1))
@@ -87,8 +89,8 @@ def final_states(model: Any, layout: Layout, path: Path, budget: Budget, base: B
         return look_up(base, base["hidden"][-1], states_at_birth(table, layers)[table["is_read"]])
     if path in ("plain", "full"):
         return run_plain(model, layout, base, table, skip=path == "plain")
-    steps, reads = schedule(table, layers, budget["row"])
-    return run_packed(model, layout, base, steps, reads, budget["narrow_below"] if path == "packed" else 0)
+    steps = schedule(table, layers, budget["row"])
+    return run_packed(model, layout, base, steps, budget["narrow_below"] if path == "packed" else 0)
 
 
 def _run_group(model: Any, layout: Layout, path: Path, budget: Budget, cases: list[Case]) -> list[Answer]:

@@ -98,9 +98,7 @@ class Jobs:
             if before != [job.status for job in self.open]:
                 changed = now
             if all(job.status in _WAITING for job in self.open) and now - changed > STALL_SECONDS:
-                # A probe can be lost too, but a long queue must not fill up with them.
-                if self._probe is None or time.time() - self._probe.sent > 30 * STALL_SECONDS:
-                    self._probe = Job(self._patiently(self.server.submit, self.model_key, self.empty_job()), None, time.time())
+                self._send_probe()
             first = self.open[0]
             state = f"{first.status.lower()}. {first.description}".strip()
             if now - changed > 3 and state != shown and not any(job.status == "RUNNING" for job in self.open):
@@ -112,6 +110,11 @@ class Jobs:
                     "run the same command later to collect them, or raise TRACE_REMOTE_WAIT_MINUTES."
                 )
             time.sleep(min(5, 0.1 + (now - started) / 50))
+
+    def _send_probe(self) -> None:
+        # A probe can be lost too, but a long queue must not fill up with them.
+        if self._probe is None or time.time() - self._probe.sent > 30 * STALL_SECONDS:
+            self._probe = Job(self._patiently(self.server.submit, self.model_key, self.empty_job()), None, time.time())
 
     def _refresh(self, job: Job) -> str:
         if job.status not in ("COMPLETED", "ERROR", "LOST"):

@@ -7,9 +7,10 @@ quick measurement decides. `TRACE_REMOTE_KERNELS=onednn` overrules it, and `=sto
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -77,7 +78,7 @@ class OneDnnProducts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is functional.linear and not kwargs:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         elif func is torch.addmm and not kwargs and args[0].ndim == 1:  # GPT-2's Conv1D
             bias, x, weight = args
         else:
@@ -93,13 +94,15 @@ class OneDnnProducts(TorchFunctionMode):
 class Kernels:
     """The faster kernels of one model, for as long as its weights stay as they are."""
 
-    def __init__(self, hf: nn.Module) -> None:
+    def __init__(self, hf: nn.Module, sites: Collection[str]) -> None:
+        """`sites` are the modules that traces intervene on, which must keep the `forward` that nnsight gave them."""
         self._products: OneDnnProducts | None = None
-        self._forwards: dict[nn.Module, Callable] = {
-            module: functools.partial(functional.gelu, approximate="tanh")
-            for module in hf.modules()
-            if _ACTIVATIONS.get(type(module).__name__) == _TANH_GELU and matrix_kernels() != "stock"
-        }
+        self._forwards: dict[nn.Module, Callable] = {}
+        if os.environ.get("TRACE_REMOTE_KERNELS") == "stock":
+            return
+        for path, module in hf.named_modules():
+            if path not in sites and (forward := _fused(module)):
+                self._forwards[module] = forward
         if not any(_is_cpu_float(weight) and weight.ndim == 2 for weight in hf.parameters()):
             return
         if matrix_kernels() == "onednn":
@@ -141,6 +144,24 @@ class Kernels:
                 stack.callback(setattr, module, "forward", module.forward)
                 module.forward = forward
             yield
+
+
+def _fused(module: nn.Module) -> Callable | None:
+    """One kernel for what the module spells out in several."""
+    if _ACTIVATIONS.get(type(module).__name__) == _TANH_GELU:
+        return functools.partial(functional.gelu, approximate="tanh")
+    weight, epsilon = getattr(module, "weight", None), getattr(module, "variance_epsilon", None)
+    if not (type(module).__name__.endswith("RMSNorm") and epsilon and weight is not None and weight.is_cuda):
+        return None
+
+    def rms_norm(x: torch.Tensor) -> torch.Tensor:
+        return functional.rms_norm(x.to(weight.device), weight.shape, weight, epsilon)
+
+    # Some norms of that name add one to their weight, or take a gate.
+    x = torch.linspace(-1, 2, weight.numel()).to(weight)[None]
+    takes_one_input = len(inspect.signature(type(module).forward).parameters) == 2
+    is_same = takes_one_input and torch.allclose(rms_norm(x), module(x), rtol=4 * torch.finfo(weight.dtype).eps)
+    return rms_norm if is_same else None
 
 
 def _matrix(module: nn.Module) -> torch.Tensor | None:

@@ -69,12 +69,18 @@ class LocalModel(Model):
         with self._evaluating():
             return function(self._envoy, *args)
 
-    def answer(self, labels: Sequence[str], plan: Callable[[str], Case], journal: Path | None) -> Iterator[dict[str, Answer]]:
+    def answer(
+        self, labels: Sequence[str], plan: Callable[[str], Case], journal: Path | None
+    ) -> Iterator[dict[str, Answer]]:
         kernels = self._current_kernels()
         flops = 5e13 if self._gpus() else 1e11
         rate = flops / (24 * self.layout["width"] ** 2)
+
+        def most_work() -> float:
+            return rate * JOB_SECONDS
+
         with memory_retained():
-            for job in batches(labels, plan, self.layers, lambda: rate * JOB_SECONDS, most_cases=128):
+            for job in batches(labels, plan, self.layers, most_work, most_cases=128):
                 started = time.perf_counter()
                 answers = self._run(list(job.values()), kernels)
                 rate = sum(work(case, self.layers) for case in job.values()) / (time.perf_counter() - started)
@@ -118,12 +124,12 @@ class LocalModel(Model):
 
     def _current_kernels(self) -> Kernels:
         """Kernels hold copies of weights, so they are made again when the weights have changed."""
-        state = [(id(parameter), parameter.device) for parameter in self.hf.parameters()]
+        state = [(id(parameter), parameter.device, parameter.dtype) for parameter in self.hf.parameters()]
         key = (state,) if self._gpus() else (state, fingerprint(self.hf), matrix_kernels())
         if self._kernels is None or self._kernels[0] != key:
             self._kernels = None
             with self._evaluating():
-                self._kernels = (key, Kernels(self.hf))
+                self._kernels = (key, Kernels(self.hf, {*self.layout["attn"], *self.layout["mlp"]}))
         return self._kernels[1]
 
     @contextmanager

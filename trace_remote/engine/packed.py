@@ -16,9 +16,9 @@ from trace_remote.engine.base import look_up, to_device
 from trace_remote.engine.plain import overwrite
 from trace_remote.engine.schedule import CONTEXT
 from trace_remote.models.sites import (
-    module_at,
     claim,
     first_argument,
+    module_at,
     skip_blocks,
     skip_head,
     tensor_of,
@@ -27,13 +27,15 @@ from trace_remote.models.sites import (
 )
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from trace_remote.engine.base import Base
     from trace_remote.engine.schedule import Step
     from trace_remote.models.layout import Layout
 
 
 def run_packed(
-    model: Any, layout: Layout, base: Base, steps: list[Step | None], reads: np.ndarray, narrow_below: float
+    model: Any, layout: Layout, base: Base, steps: Iterable[tuple[Step | None, np.ndarray]], narrow_below: float
 ) -> torch.Tensor:
     """(sample, read, width): the final states.
 
@@ -43,16 +45,16 @@ def run_packed(
     is_text = (torch.arange(base["ids"].shape[1] + 1) < base["ids"].shape[1]).long()[None]
     positions = (is_text.cumsum(1) - 1) * is_text
     with model.trace(input_ids=is_text * 0, attention_mask=is_text, position_ids=positions, use_cache=False):
-        states = nnsight.save(_intervene(model, layout, base, steps, reads, narrow_below))
+        states = nnsight.save(_intervene(model, layout, base, steps, narrow_below))
     return states
 
 
 def _intervene(
-    model: Any, layout: Layout, base: Base, steps: list[Step | None], reads: np.ndarray, narrow_below: float
+    model: Any, layout: Layout, base: Base, steps: Iterable[tuple[Step | None, np.ndarray]], narrow_below: float
 ) -> torch.Tensor:
     dummy = module_at(model, layout["hidden"][0]).input
     computed = None
-    for layer, step in enumerate(steps):
+    for layer, (step, reads) in enumerate(steps):  # noqa: B007 (the last block's reads are the final ones)
         if step is None:
             skip_blocks(model, layout, range(layer, layer + 1), dummy)
             continue
@@ -68,7 +70,7 @@ def _intervene(
         computed = claim(tensor_of(output)).reshape(hidden.shape)
         block.output = with_tensor(output, dummy)
     skip_head(model, layout)
-    return _gather(base, len(steps), computed, reads)
+    return _gather(base, len(layout["hidden"]), computed, reads)
 
 
 def _gather(base: Base, layer: int, computed: torch.Tensor | None, states: np.ndarray) -> torch.Tensor:

@@ -46,7 +46,9 @@ class _Payload(Backend):
 
 
 class RemoteModel(Model):
-    def __init__(self, name: str, checkpoint: Checkpoint, tokens: Tokens, server: Server, deployment: Deployment) -> None:
+    def __init__(
+        self, name: str, checkpoint: Checkpoint, tokens: Tokens, server: Server, deployment: Deployment
+    ) -> None:
         with checkpoint.explained():
             self._envoy = nnsight.TransformersModel(
                 checkpoint.name,
@@ -75,12 +77,18 @@ class RemoteModel(Model):
         }
 
     def provenance(self) -> dict[str, Any]:
-        return {"server_versions": self._versions, "devices": self._host["device"], "sandboxed": self._host["sandboxed"]}
+        return {
+            "server_versions": self._versions,
+            "devices": self._host["device"],
+            "sandboxed": self._host["sandboxed"],
+        }
 
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
         if not self._host:
             # Asked along with the first call, since each job may wait in a queue.
-            embedding = next(path for path, module in self.hf.named_modules() if module is self.hf.get_input_embeddings())
+            embedding = next(
+                path for path, module in self.hf.named_modules() if module is self.hf.get_input_embeddings()
+            )
             self._host, result = self._call(with_host, embedding, function, *args)
             return result
         return self._call(function, *args)
@@ -107,7 +115,9 @@ class RemoteModel(Model):
         taken = [piece for job in jobs.open for piece in job.content if piece[0] in wanted]
         again = deque([gap] for gap in _gaps(taken, plan))
         untouched = wanted - {label for label, _, _ in taken}
-        fresh = batches((label for label in labels if label in untouched), plan, self.layers, self._most_work, MOST_CASES)
+        fresh = batches(
+            (label for label in labels if label in untouched), plan, self.layers, self._most_work, MOST_CASES
+        )
 
         parts: dict[str, dict[tuple[int, int], Answer]] = {}
         collected: list[Job] = []
@@ -170,7 +180,9 @@ class RemoteModel(Model):
             case = plan(label)
             cases.append({**case, "branches": case["branches"][first:stop]})
         on_gpu = self._host["device"] != "cpu"
-        budget = fit_budget(self.layout, GPU_WORKING_BYTES if on_gpu else CPU_WORKING_BYTES, on_gpu, self._host["sandboxed"])
+        budget = fit_budget(
+            self.layout, GPU_WORKING_BYTES if on_gpu else CPU_WORKING_BYTES, on_gpu, self._host["sandboxed"]
+        )
         for _ in range(self._halvings):
             budget = halved(budget)
         return self._payload(run_job, self.layout, self.path, budget, cases)

@@ -14,6 +14,8 @@ import numpy as np
 from trace_remote.engine.branches import base_refs, replacements, states_at_birth
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from trace_remote.engine.branches import Table
 
 CONTEXT = -1
@@ -38,15 +40,18 @@ class Step(TypedDict):
     needs_mlp: np.ndarray
 
 
-def schedule(table: Table, layers: int, row_length: int) -> tuple[list[Step | None], np.ndarray]:
-    """The step of each block (None where it needn't run), and where the final states that are read will lie."""
+def schedule(table: Table, layers: int, row_length: int) -> Iterator[tuple[Step | None, np.ndarray]]:
+    """For each block its step (None where it needn't run), and where the states that are read lie after it.
+
+    Each is worked out when it is asked for, so that a GPU has the block before to get on with.
+    """
     first = int(table["birth"].min())
     unchanged = base_refs(table)
     positions = np.arange(table["length"])
     exists = positions < table["end"][:, None]
     first_slot = 2 * table["span"] + 1
     state = states_at_birth(table, first)
-    steps: list[Step | None] = [None] * first
+    yield from [(None, state[table["is_read"]])] * first
     for layer in range(first, layers):
         hidden, attn, mlp = replacements(table, layer)
         changed = np.logical_or.accumulate(state != unchanged, axis=1) & exists
@@ -58,9 +63,8 @@ def schedule(table: Table, layers: int, row_length: int) -> tuple[list[Step | No
         if wanted.any():
             step, slots = _plan_step(table, state, changed, wanted, attn, mlp, row_length)
             after[wanted] = first_slot + slots
-        steps.append(step)
         state = after
-    return steps, state[table["is_read"]]
+        yield step, state[table["is_read"]]
 
 
 def _runs(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

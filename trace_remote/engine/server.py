@@ -117,8 +117,14 @@ class Server:
         return reply
 
     def _json(self, method: str, path: str, missing: dict | None = None, **options: Any) -> Any:
-        headers = {"nnsight-version": version("nnsight"), "python-version": sys.version, "ndif-timestamp": str(time.time())}
-        reply = self._send(method, self.host + path, headers=headers | ({"ndif-api-key": self._key} if self._key else {}), **options)
+        headers = {
+            "nnsight-version": version("nnsight"),
+            "python-version": sys.version,
+            "ndif-timestamp": str(time.time()),
+        }
+        reply = self._send(
+            method, self.host + path, headers=headers | ({"ndif-api-key": self._key} if self._key else {}), **options
+        )
         if reply.status_code == 404 and missing is not None:
             return missing
         try:

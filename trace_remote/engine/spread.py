@@ -17,7 +17,9 @@ def embedding_spread(model: Any, layout: Layout, ids: list[int]) -> float:
     """One std over every element of the embedding module's output for these tokens."""
     distinct, counts = torch.tensor(ids).unique(return_counts=True)
     with model.trace(input_ids=distinct[:, None], use_cache=False):
-        embedded = nnsight.save(module_at(model, layout["embedding"]).output[:, 0].detach().to("cpu", torch.float64, copy=True))
+        embedded = nnsight.save(
+            module_at(model, layout["embedding"]).output[:, 0].detach().to("cpu", torch.float64, copy=True)
+        )
         skip_blocks(model, layout, range(len(layout["hidden"])), module_at(model, layout["hidden"][0]).input)
         skip_head(model, layout)
     weights = counts.double() / len(ids)

@@ -77,24 +77,36 @@ def _trial(ids: list[int], layers: int) -> Case:
     for module, position, first in (("attn", 2, 0), ("mlp", last - 1, 0), ("mlp", last, layers // 2)):
         branches.append(("clean", ((module, position, first, layers, "zero"),)))
     branches.append(("clean", (("attn", last, layers - 1, layers, "zero"),)))
-    return {"ids": ids, "corruption": None, "samples": 1, "reads": [last], "targets": [0], "top_k": 0, "branches": branches}
+    return {
+        "ids": ids,
+        "corruption": None,
+        "samples": 1,
+        "reads": [last],
+        "targets": [0],
+        "top_k": 0,
+        "branches": branches,
+    }
 
 
 def _try_path(model: Any, layout: Layout, path: Path, base: Base, table: Table) -> torch.Tensor:
     layers, rows = len(layout["hidden"]), np.arange(len(table["case"]))
     if not path.startswith("packed"):
-        return torch.cat([final_states(model, layout, path, _BUDGET, base, take(table, row))[0] for row in rows[:, None]])
-    steps, reads = schedule(table, layers, GAP)
+        return torch.cat(
+            [final_states(model, layout, path, _BUDGET, base, take(table, row))[0] for row in rows[:, None]]
+        )
     first_slot = 2 * table["span"] + 1
     padding = {"state": first_slot - 1, "lineage": -1, "base": -1, "attn": -1, "mlp": -1}
-    spread: list[Any] = []
-    for step in steps:
-        fields: Any = step and {**step, "state": step["state"] + GAP * (step["state"] >= first_slot)}
+
+    def moved(states: np.ndarray) -> np.ndarray:
         # The gap follows the first context token, so every computed slot moves up by its length.
-        spread.append(
-            fields and {name: np.insert(row, [1] * GAP, padding.get(name, 0), axis=1) for name, row in fields.items()}
-        )
-    return run_packed(model, layout, base, spread, reads + GAP * (reads >= first_slot), narrow_below=float(path == "packed"))[0]
+        return states + GAP * (states >= first_slot)
+
+    def with_gap(step: Any) -> Any:
+        fields = {**step, "state": moved(step["state"])}
+        return {name: np.insert(row, [1] * GAP, padding.get(name, 0), axis=1) for name, row in fields.items()}
+
+    steps = [(step and with_gap(step), moved(reads)) for step, reads in schedule(table, layers, GAP)]
+    return run_packed(model, layout, base, steps, narrow_below=float(path == "packed"))[0]
 
 
 def _head_is_reachable(model: Any, layout: Layout, ids: list[int], base: Base) -> bool:

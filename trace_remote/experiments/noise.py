@@ -52,7 +52,9 @@ class Noise:
         return tuple(self.subjects or noise_subjects())
 
     def settings(self) -> dict[str, Any]:
-        level = f"{SIGMAS} sigma of subjects {_digest(self._subjects).hex()[:8]}" if self.std is None else float(self.std)
+        level = (
+            f"{SIGMAS} sigma of subjects {_digest(self._subjects).hex()[:8]}" if self.std is None else float(self.std)
+        )
         return {"noise": level, "samples": self.samples, "seed": self.seed, "shared": self.shared}
 
     def level(self, model: Model, weights: str) -> float:

@@ -40,7 +40,9 @@ class Corpus:
         """Each paragraph's title and text."""
         for place, row in json_lines(self.path):
             if not isinstance(row, dict) or not isinstance(row.get("text"), str):
-                raise TraceError(f'{self.path}, {place}, has no text: write each line as {{"title": ..., "text": ...}}.')
+                raise TraceError(
+                    f'{self.path}, {place}, has no text: write each line as {{"title": ..., "text": ...}}.'
+                )
             yield str(row.get("title") or ""), row["text"]
 
     def about(self, subjects: Iterable[str]) -> dict[str, list[str]]:

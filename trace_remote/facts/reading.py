@@ -59,7 +59,9 @@ def _unwrap(content: dict[str, Any]) -> Iterator[Row]:
 
     def unescaped(text: Any) -> Any:
         # That collection escapes its accents twice.
-        return re.sub(r"\\u([0-9a-f]{4})", lambda match: chr(int(match[1], 16)), text) if isinstance(text, str) else text
+        return (
+            re.sub(r"\\u([0-9a-f]{4})", lambda match: chr(int(match[1], 16)), text) if isinstance(text, str) else text
+        )
 
     return numbered(
         shared | {name: unescaped(value) for name, value in sample.items()} if isinstance(sample, dict) else sample

@@ -75,7 +75,9 @@ def _delimited_rows(text: str, path: Path, is_header: Callable[[list[str]], bool
 
     lines = list(io.StringIO(text, newline=""))
     # The delimiter is the one that yields a header, and anything above the header is a title.
-    headers = ((start, mark) for start, line in enumerate(lines[:50]) for mark in ",;\t" if is_header(split(line, mark)))
+    headers = (
+        (start, mark) for start, line in enumerate(lines[:50]) for mark in ",;\t" if is_header(split(line, mark))
+    )
     start, delimiter = next(headers, (None, ""))
     if start is None:
         raise TraceError(f"{path} has no header that names the prompt, the subject and the object: add one.")
@@ -85,8 +87,12 @@ def _delimited_rows(text: str, path: Path, is_header: Callable[[list[str]], bool
         for cells in reader:
             place = f"line {start + 1 + reader.line_num}"
             if any(cell.strip() for cell in cells[len(header) :]):
-                raise TraceError(f"{path}, {place}, has more cells than the header: quote any that holds {delimiter!r}.")
+                raise TraceError(
+                    f"{path}, {place}, has more cells than the header: quote any that holds {delimiter!r}."
+                )
             if any(cell.strip() for cell in cells) and cells != header:
                 yield place, list(zip(header, cells, strict=False))
     except csv.Error as error:
-        raise TraceError(f"{path}, line {start + 1 + reader.line_num}: {first_line(error)}. Check its quotes.") from error
+        raise TraceError(
+            f"{path}, line {start + 1 + reader.line_num}: {first_line(error)}. Check its quotes."
+        ) from error

@@ -17,7 +17,9 @@ def fingerprint(hf: Any) -> str:
     digest = hashlib.sha256(json.dumps(_relevant(hf.config.to_diff_dict()), sort_keys=True, default=str).encode())
     for module in hf.modules():
         for name, parameter in module.named_parameters(recurse=False):
-            tensor = module._hf_hook.weights_map[name] if parameter.is_meta and has_offloaded_params(module) else parameter
+            tensor = (
+                module._hf_hook.weights_map[name] if parameter.is_meta and has_offloaded_params(module) else parameter
+            )
             # Sums by row and by column also notice values that have only moved.
             words = tensor.data.contiguous().view(-1).view(torch.uint8)
             if len(words) % 4 == 0:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import nnsight
 import torch
 
-from trace_remote.models.sites import module_at, first_argument, tensor_of, with_tensor
+from trace_remote.models.sites import first_argument, module_at, tensor_of, with_tensor
 
 if TYPE_CHECKING:
     from trace_remote.models.structure import Kind, Structure

@@ -57,7 +57,11 @@ class Checkpoint:
 
     def commit(self) -> str:
         """The Hub commit that has been downloaded; empty for a folder."""
-        cached = None if Path(self.name).is_dir() else try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        cached = (
+            None
+            if Path(self.name).is_dir()
+            else try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        )
         return Path(cached).parent.name if isinstance(cached, str) else ""
 
     def skeleton(self) -> Any:
@@ -124,7 +128,9 @@ def _diagnose(error: BaseException) -> str:
         if isinstance(cause, hub_errors.RevisionNotFoundError):
             return "it has no such revision. Name a branch, tag or commit from its page."
         if isinstance(cause, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
-            return "there is no such folder or public model. Check the spelling, or run `hf auth login` if it is private."
+            return (
+                "there is no such folder or public model. Check the spelling, or run `hf auth login` if it is private."
+            )
         if isinstance(cause, hub_errors.LocalEntryNotFoundError):
             return "the Hub did not serve it, and it is not in the cache. Check its spelling and your connection."
         cause = cause.__cause__

@@ -1,4 +1,4 @@
-"""A stand-in for a model that has not been downloaded: its first few blocks, in their real shapes, with random weights."""
+"""A stand-in for a model that has not been downloaded: its first blocks, in their real shapes, with random weights."""
 
 from __future__ import annotations
 

@@ -45,7 +45,9 @@ def _style(axes: Axes, xlabel: str, ylabel: str) -> None:
 def restoration_maps(aie: xr.Dataset) -> Figure:
     """Heat maps of `analysis.aie`: token roles by layers, one for each module."""
     own = _own_layers(aie, "aie").dropna("role", how="all", subset=["aie"])
-    figure = _figure(f"{own.model.item()}: average indirect effect, {int(own.n_facts.max())} facts", 1.3 + 0.28 * own.sizes["role"])
+    figure = _figure(
+        f"{own.model.item()}: average indirect effect, {int(own.n_facts.max())} facts", 1.3 + 0.28 * own.sizes["role"]
+    )
     panels = figure.subplots(1, own.sizes["module"], sharey=True, squeeze=False)[0]
     for axes, module in zip(panels, own.module.values, strict=True):
         values = 100 * own.aie.sel(module=module).transpose("role", "layer").values
@@ -56,7 +58,7 @@ def restoration_maps(aie: xr.Dataset) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=7))
         scale = figure.colorbar(image, ax=axes, pad=0.02)
         scale.ax.set_ylim(min(0, np.nanmin(values)), limit)
-    scale.set_label("AIE (points of probability)")
+    scale.set_label("AIE (points)")
     return figure
 
 
@@ -86,7 +88,9 @@ def objects_rate_curves(rates: xr.Dataset) -> Figure:
         axes.axhline(float(own[f"{rate}_clean"]), color=COLOURS["none"], linestyle="--", label="Nothing blocked")
         for module, marker in zip(own.module.values, "os", strict=False):
             curve, colour = own.sel(module=module), COLOURS[module]
-            axes.plot(own.layer, curve[rate], marker=marker, markersize=3, color=colour, label=f"{NAMES[module]} blocked")
+            axes.plot(
+                own.layer, curve[rate], marker=marker, markersize=3, color=colour, label=f"{NAMES[module]} blocked"
+            )
             if rate == "objects_rate":
                 axes.fill_between(own.layer, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
         axes.set_ylim(bottom=0)
@@ -119,8 +123,8 @@ def drop_rate_rows(rates: xr.Dataset) -> list[list[str]]:
     def percent(cell: xr.Dataset) -> str:
         if cell.drop_rate.isnull():
             return "n/a"
-        bounds = "" if cell.low.isnull() else f"  [{float(cell.low):.0f}, {float(cell.high):.0f}]"
-        return f"{float(cell.drop_rate):.1f}{bounds}"
+        bounds = "" if cell.low.isnull() else f"  [{float(cell.low):z.1f}, {float(cell.high):z.1f}]"
+        return f"{float(cell.drop_rate):z.1f}{bounds}"
 
     rows = [["Model", "Severed", "Peak layer", "Drop, all layers (%)", "Drop, peak layer alone (%)"]]
     for model in rates.model.values:

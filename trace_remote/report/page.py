@@ -77,7 +77,9 @@ class _Gallery:
         return [self.add(f"{kind}-{model}", draw(result.sel(model=model))) for model in result.model.values]
 
 
-def _sections(datasets: dict[str, xr.Dataset], gallery: _Gallery, corpus: Any, k: int, threshold: float) -> dict[str, Any]:
+def _sections(
+    datasets: dict[str, xr.Dataset], gallery: _Gallery, corpus: Any, k: int, threshold: float
+) -> dict[str, Any]:
     content: dict[str, Any] = {"models": _describe_models(datasets), "weak_percent": round(100 * WEAK_DROP)}
     if "restoration" in datasets:
         aie = analysis.aie(datasets["restoration"])
@@ -97,7 +99,9 @@ def _sections(datasets: dict[str, xr.Dataset], gallery: _Gallery, corpus: Any, k
 
 def _knockout_section(knockout: xr.Dataset, gallery: _Gallery, corpus: Any, k: int, threshold: float) -> dict[str, Any]:
     if corpus is None and not (knockout.source == "builtin").all():
-        log.warning("These facts have no corpus, so the report has no objects rate. Add it with `report --corpus FILE`.")
+        log.warning(
+            "These facts have no corpus, so the report has no objects rate. Add it with `report --corpus FILE`."
+        )
         return {"corpus": None}
     rates = analysis.objects_rate(knockout, corpus, k, threshold)
     covered = rates.isel(model=rates.n_subjects.values > 0)

@@ -82,7 +82,9 @@ def known(
             "facts or a larger model."
         )
     if n is not None and len(chosen) < n:
-        log.warning("%s knows only %d of the %d facts, not the %d asked for.", model.name, len(chosen), len(candidates), n)
+        log.warning(
+            "%s knows only %d of the %d facts, not the %d asked for.", model.name, len(chosen), len(candidates), n
+        )
     progress(Selection.name, len(chosen), len(chosen))
     return chosen
 

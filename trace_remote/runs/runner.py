@@ -104,7 +104,9 @@ class Runner:
             "versions": _versions(),
         }
         # netCDF has no attribute for a truth value, and would turn a list of one into a number.
-        attrs = {name: json.dumps(value) if isinstance(value, bool | list) else value for name, value in metadata.items()}
+        attrs = {
+            name: json.dumps(value) if isinstance(value, bool | list) else value for name, value in metadata.items()
+        }
         model = {"model": self.model.name, "n_layers": self.model.layers, "metadata": json.dumps(metadata)}
         return assemble(records, model, attrs)
 

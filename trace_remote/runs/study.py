@@ -65,6 +65,8 @@ def study(
     chosen = known(model, facts, n, store=store, progress=progress)
     everything = distinct(chosen)
     share = dict(list(everything.items())[shard.index :: shard.count])
-    runs = [run for experiment in experiments for run in Runner(model, experiment, store).complete(share, progress).runs]
+    runs = [
+        run for experiment in experiments for run in Runner(model, experiment, store).complete(share, progress).runs
+    ]
     finished = shard.count == 1 or all(everything.keys() <= run.begin() for run in runs)
     return Study(chosen, chosen.stored | Store(dict.fromkeys(runs, everything.keys())), finished)

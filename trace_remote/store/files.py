@@ -113,7 +113,9 @@ def _decode(stored: xr.Dataset) -> xr.Dataset:
         if variable.chunks and (name in dataset.coords or name == "vocabulary"):
             variable.load(scheduler="synchronous")
     # Fixed-width text would take the longest value's width for every cell.
-    text = {name: variable.astype(object) for name, variable in dataset.variables.items() if variable.dtype.kind in "UT"}
+    text = {
+        name: variable.astype(object) for name, variable in dataset.variables.items() if variable.dtype.kind in "UT"
+    }
     dataset = dataset.assign(text).set_coords([name for name in text if name in stored.coords])
     if "vocabulary" in dataset:
         vocabulary = dataset["vocabulary"].values

@@ -74,7 +74,9 @@ def join_models(datasets: Sequence[xr.Dataset]) -> xr.Dataset:
     """Several models as one dataset. It keeps the attributes that they share; `metadata` has each model's own."""
     if len(datasets) == 1:
         return datasets[0]
-    facts = pd.concat([pd.DataFrame({name: ds[name].values for name in FACT_COORDINATES}, ds.prompt.values) for ds in datasets])
+    facts = pd.concat(
+        [pd.DataFrame({name: ds[name].values for name in FACT_COORDINATES}, ds.prompt.values) for ds in datasets]
+    )
     joined = _concat([dataset.drop_vars(FACT_COORDINATES) for dataset in datasets], "model", "drop_conflicts")
     facts = facts[~facts.index.duplicated()].loc[joined.prompt.values]
     return joined.assign_coords({name: ("prompt", facts[name].to_numpy(dtype=object)) for name in FACT_COORDINATES})

@@ -1,0 +1,80 @@
+"""Peak resident memory on the CPU, beside the size of the weights.
+
+python benchmarks/memory.py study openai-community/gpt2 -n 4 16    # the whole command, report included
+python benchmarks/memory.py shape qwen2.5-7b                       # one fact in bfloat16; 16 GB of memory and disk
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from common import SHAPES
+from safetensors.torch import save_file
+
+import trace_remote as tr
+
+
+def peak(*arguments):
+    """The peak bytes and the seconds of one `trace-remote` command, in a store of its own."""
+    with tempfile.TemporaryDirectory() as store:
+        started = time.perf_counter()
+        command = [sys.executable, "-m", "trace_remote", *map(str, arguments), "--device-map", "cpu"]
+        process = subprocess.Popen(command, cwd=store, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("The command failed.")
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), time.perf_counter() - started
+
+
+def show(what, weights, measured):
+    most, took = measured
+    print(
+        f"{what}: weights {weights / 1e9:.2f} GB, peak {most / 1e9:.2f} GB, {took:.0f} s",
+        flush=True,
+    )
+
+
+def write_checkpoint(shape, folder):
+    """Random weights on disk, never all in memory. Returns their size."""
+    config = transformers.AutoConfig.for_model(**SHAPES[shape])
+    with torch.device("meta"):
+        skeleton = transformers.AutoModelForCausalLM.from_config(config)
+    period = (0.02 * torch.randn(10_000_019)).bfloat16()
+    names = {}
+    for index, (name, parameter) in enumerate(skeleton.named_parameters()):
+        values = period.roll(7919 * index).repeat(1 + parameter.numel() // len(period))[: parameter.numel()]
+        names[name] = f"model-{index}.safetensors"
+        save_file({name: values.view(parameter.shape) + ("norm" in name)}, f"{folder}/{names[name]}")
+    with Path(folder, "model.safetensors.index.json").open("w") as file:
+        json.dump({"metadata": {}, "weight_map": names}, file)
+    config.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
+    return 2 * skeleton.num_parameters()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mode", choices=["study", "shape"])
+    parser.add_argument("model")
+    parser.add_argument("-n", type=int, nargs="+", default=[4, 16])
+    args = parser.parse_args()
+    if args.mode == "study":
+        weights = tr.check(args.model, device_map="cpu").weight_bytes
+        for count in args.n:
+            show(f"{args.model}, {count} facts", weights, peak("study", args.model, "-n", count))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        weights = write_checkpoint(args.model, folder)
+        measured = peak("trace", folder, "Rome is in", "--subject", "Rome", "--object", "Italy", "--dtype", "bfloat16")
+        show(f"{args.model} in bfloat16, one fact", weights, measured)
+
+
+if __name__ == "__main__":
+    main()

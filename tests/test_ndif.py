@@ -1,0 +1,220 @@
+"""Against a real NDIF server: `make ndif-up` starts one, and without it these are skipped."""
+
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import nnsight
+import numpy as np
+import pytest
+from ndif_server import control
+
+import trace_remote as tr
+from trace_remote.cli import main
+from trace_remote.engine import jobs, remote
+
+GPT2 = "openai-community/gpt2"
+FACTS = [
+    tr.Fact("The capital of {} is", "Roman Republic", "Rome"),
+    tr.Fact("{} is the capital of", "Seoul", "South Korea"),
+]
+NOISE = tr.Noise(samples=2)
+KEY = "not-a-real-key-1234"
+
+
+@pytest.fixture(autouse=True)
+def server(monkeypatch):
+    if not control.is_up():
+        if os.environ.get("REQUIRE_NDIF"):
+            pytest.fail("the NDIF server is not up")
+        pytest.skip("no NDIF server: start one with `make ndif-up`")
+    monkeypatch.setenv("NDIF_HOST", control.HOST)
+
+
+def assert_same(found, expected):
+    assert set(found.data_vars) == set(expected.data_vars)
+    for name in expected.data_vars:
+        ours, theirs = (dataset[name].sortby("prompt").values for dataset in (found, expected))
+        if name.startswith("top_tokens"):
+            # Tokens whose logits differ by a rounding error can change places.
+            assert (ours == theirs).mean() > 0.99
+            np.testing.assert_array_equal(ours[..., 0], theirs[..., 0])
+        else:
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("sandboxed", [False, True], ids=["trusted", "sandboxed"])
+@pytest.mark.parametrize("name", control.MODELS)
+def test_remote_equals_local(name, sandboxed, trained, monkeypatch):
+    monkeypatch.setenv("TRACE_REMOTE_SANDBOX", str(int(sandboxed)))
+    here, there = trained(name), tr.load(name, remote=True)
+    assert all(parameter.is_meta for parameter in there.hf.parameters())
+    assert (there.path, there.layout) == ("packed", here.layout)
+    assert tr.known(there, tr.read_facts("builtin")[:20], n=5) == tr.known(here, tr.read_facts("builtin")[:20], n=5)
+    positions = "all" if name == GPT2 else "subject_last"
+    for experiment in (
+        lambda model: tr.restore(model, FACTS, positions, noise=NOISE),
+        lambda model: tr.sever(model, FACTS, NOISE),
+        lambda model: tr.knockout(model, FACTS, top=50),
+    ):
+        found = experiment(there)
+        assert_same(found, experiment(here))
+        assert (found.backend, found.attrs["dtype"], found.sandboxed) == ("ndif", "float32", json.dumps(sandboxed))
+        assert "nnsight 0.8.0" in found.server_versions
+    assert there.server.jobs_sent <= 7
+
+
+def test_the_built_wheel_runs_a_study_with_no_weights(tmp_path, trained):
+    root = Path(__file__).parents[1]
+    source = tmp_path / "source"
+    source.mkdir()
+    subprocess.run(["cp", "-r", "trace_remote", "pyproject.toml", "README.md", source], cwd=root, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "site", source], check=True
+    )
+    script = (
+        "import sys, trace_remote.cli as cli; assert 'site' in cli.__file__;"
+        f"sys.exit(cli.main(['sever', '{GPT2}', '--remote', '-n', '2', '--samples', '2']))"
+    )
+    variables = {"PYTHONPATH": str(tmp_path / "site"), "HF_HOME": str(tmp_path / "hf"), "TRACE_REMOTE_SANDBOX": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env=os.environ | variables | {"NDIF_API_KEY": KEY},
+        capture_output=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert not list((tmp_path / "hf").rglob("*.safetensors"))
+    written = [path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file()]
+    assert all(KEY.encode() not in content for content in (done.stdout, done.stderr, *written))
+    expected = tr.sever(trained(), tr.known(trained(), tr.read_facts("builtin"), 2), NOISE, tmp_path / "store")
+    assert_same(tr.open_store(tmp_path / "store", backend="ndif")["severing"], expected)
+
+
+@pytest.fixture
+def small_jobs(monkeypatch):
+    monkeypatch.setattr(remote, "JOB_SECONDS", 1e-6)
+    return tr.load(GPT2, remote=True), tr.read_facts("builtin")[:6]
+
+
+def test_a_killed_client_collects_its_jobs(small_jobs, trained, tmp_path):
+    model, facts = small_jobs
+    noise = tr.Noise(std=0.4)
+    script = (
+        "import trace_remote as tr, trace_remote.engine.remote as remote; remote.JOB_SECONDS = 1e-6;"
+        f"tr.sever(tr.load('{GPT2}', remote=True), tr.read_facts('builtin')[:6], tr.Noise(std=0.4), {str(tmp_path)!r})"
+    )
+    with subprocess.Popen([sys.executable, "-c", script]) as client:
+        control.wait_for(
+            lambda: any(tmp_path.rglob("part-*.nc")) and len(list(tmp_path.rglob("*.job"))) > 1, "The client"
+        )
+        client.kill()
+    stored = set(tr.open_store(tmp_path)["severing"].prompt.values)
+    noted = {piece[0] for path in tmp_path.rglob("*.job") for piece in json.loads(path.read_text())["content"]}
+    assert noted - stored
+    before = model.server.jobs_sent
+    assert_same(tr.sever(model, facts, noise, tmp_path), tr.sever(trained(), facts, noise))
+    assert model.server.jobs_sent - before == 6 - len(stored | noted)
+    assert not list(tmp_path.rglob("*.job"))
+
+
+def test_restarting_the_api_loses_nothing(small_jobs, trained, tmp_path, monkeypatch, caplog):
+    model, facts = small_jobs
+    monkeypatch.setattr(jobs, "STALL_SECONDS", 3)
+    caplog.set_level(logging.INFO, "trace_remote")
+    wait, restarts = jobs.Jobs.wait, []
+
+    def restart_with_jobs_queued(self):
+        if len(self.open) == 3 and not restarts:
+            control.wait_for(lambda: self.server.state(self.open[-1].id)[0] == "QUEUED", "The queue")
+            restarts.append(subprocess.Popen([sys.executable, control.__file__, "restart-api"]))
+        return wait(self)
+
+    monkeypatch.setattr(jobs.Jobs, "wait", restart_with_jobs_queued)
+    found = tr.sever(model, facts, store=tmp_path)
+    assert restarts[0].wait() == 0
+    assert "out of reach" in caplog.text
+    assert "was lost" in caplog.text
+    assert_same(found, tr.sever(trained(), facts))
+
+
+def too_big_above(branches, message):
+    """A job that fails on the server as an oversized one would. It travels by value."""
+    run_job = remote.run_job
+
+    def limited(model, layout, path, budget, cases):
+        if sum(len(case["branches"]) for case in cases) > branches:
+            raise RuntimeError(message)
+        return run_job(model, layout, path, budget, cases)
+
+    return limited
+
+
+@pytest.mark.parametrize("message", ["CUDA out of memory", "Your job exceeded the execution timeout of 600s."])
+def test_an_oversized_job_is_split_even_within_a_fact(trained, monkeypatch, message):
+    model = tr.load(GPT2, remote=True)
+    nnsight.register(__name__)
+    monkeypatch.setattr(remote, "run_job", too_big_above(35, message))
+    assert_same(tr.sever(model, FACTS, NOISE), tr.sever(trained(), FACTS, NOISE))
+    assert model.server.jobs_sent == 1 + 1 + (1 + 2 + 4)  # layout, sigma, then both facts, each, and their halves
+
+
+def test_waiting_is_bounded_and_the_jobs_are_kept(small_jobs, tmp_path, monkeypatch):
+    model, facts = small_jobs
+    monkeypatch.setenv("TRACE_REMOTE_WAIT_MINUTES", "0")
+    with pytest.raises(tr.TraceError, match="run the same command later"):
+        tr.sever(model, facts[:2], tr.Noise(std=0.4), tmp_path)
+    monkeypatch.delenv("TRACE_REMOTE_WAIT_MINUTES")
+    before = model.server.jobs_sent
+    assert tr.sever(model, facts[:2], tr.Noise(std=0.4), tmp_path).p_clean.notnull().all()
+    assert model.server.jobs_sent == before
+
+
+def test_check_shows_what_is_served(capsys):
+    assert main(["check", "--remote"]) == 0
+    shown = capsys.readouterr().out
+    assert all(words in shown for words in ("is reachable", *control.MODELS))
+
+
+def one_line(capsys, *args):
+    assert main(["sever", *args, "--remote"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert KEY not in line
+    return line
+
+
+def test_a_model_that_is_not_served(capsys):
+    assert f"choose from {', '.join(sorted(control.MODELS))}" in one_line(capsys, "someone/unserved")
+
+
+@contextmanager
+def stricter_api(monkeypatch, **variables):
+    """A second instance of NDIF's API, on the same queue."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = ["uvicorn", "--host", "127.0.0.1", "--port", str(port), "ndif.services.api.app:app"]
+    control.start("strict", *command, NNSIGHT_CONFIG=str(control.HERE / "api.yaml"), **variables)
+    try:
+        monkeypatch.setenv("NDIF_HOST", f"http://127.0.0.1:{port}")
+        control.wait_for(lambda: control.answers(f"http://127.0.0.1:{port}/ping"), "The second API")
+        yield
+    finally:
+        control.stop("strict")
+
+
+def test_no_key_and_a_wrong_key(monkeypatch, capsys):
+    # Both are refused before the database of keys is asked. The server repeats a malformed key in its answer.
+    with stricter_api(monkeypatch, NDIF_POSTGRES_URL="postgresql://127.0.0.1:9/keys"):
+        assert "needs a key" in one_line(capsys, GPT2)
+        monkeypatch.setenv("NDIF_API_KEY", KEY)
+        assert "did not accept the key" in one_line(capsys, GPT2)
+
+
+def test_a_version_mismatch(monkeypatch, capsys):
+    with stricter_api(monkeypatch, NDIF_MIN_NNSIGHT_VERSION="99"):
+        assert "--upgrade nnsight" in one_line(capsys, GPT2)
