@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -164,3 +165,14 @@ def test_a_server_that_is_down_gets_one_line(args, capsys):
     assert run(*args, "--remote") == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "http://127.0.0.1:9 is down" in line
+
+
+def test_the_manuals_python_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for page in ("usage.md", "results.md"):
+        (example,) = re.findall(r"```python\n(.*?)```", (RECIPES.parent / "docs" / page).read_text(), re.S)
+        exec(example, names)
+    assert names["capitals"].sizes["prompt"] == sum(fact.relation == "capital" for fact in names["facts"])
+    assert Path("aie.pdf").exists()
+    assert Path("store/report/index.html").exists()

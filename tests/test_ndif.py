@@ -156,12 +156,13 @@ def too_big_above(branches, message):
 
 
 @pytest.mark.parametrize("message", ["CUDA out of memory", "Your job exceeded the execution timeout of 600s."])
-def test_an_oversized_job_is_split_even_within_a_fact(trained, monkeypatch, message):
+def test_an_oversized_job_is_split_even_within_a_fact(trained, monkeypatch, caplog, message):
+    caplog.set_level(logging.INFO, "trace_remote")
     model = tr.load(GPT2, remote=True)
     nnsight.register(__name__)
     monkeypatch.setattr(remote, "run_job", too_big_above(35, message))
     assert_same(tr.sever(model, FACTS, NOISE), tr.sever(trained(), FACTS, NOISE))
-    assert model.server.jobs_sent == 1 + 1 + (1 + 2 + 4)  # layout, sigma, then both facts, each, and their halves
+    assert caplog.text.count("in halves") == 3  # the job of both facts, then that of each
 
 
 def test_waiting_is_bounded_and_the_jobs_are_kept(small_jobs, tmp_path, monkeypatch):

@@ -79,12 +79,13 @@ class LocalModel(Model):
         def most_work() -> float:
             return rate * JOB_SECONDS
 
-        with memory_retained():
+        with memory_retained() as tidy:
             for job in batches(labels, plan, self.layers, most_work, most_cases=128):
                 started = time.perf_counter()
                 answers = self._run(list(job.values()), kernels)
                 rate = sum(work(case, self.layers) for case in job.values()) / (time.perf_counter() - started)
                 yield dict(zip(job, answers, strict=True))
+                tidy()
 
     def _run(self, cases: list[Case], kernels: Kernels) -> list[Answer]:
         while True:
