@@ -17,7 +17,7 @@ from causal_tracer import CausalTracer
 from common import oracle_fact, rome_method, seconds
 
 import trace_remote as tr
-from trace_remote.engine.allocator import memory_retained
+from trace_remote.engine.allocator import Heap
 from trace_remote.engine.kernels import OneDnnProducts, matrix_kernels
 
 # Of 6, 10 and 20 GPT-2 tokens. The subject comes first, which leaves the least to skip.
@@ -65,7 +65,7 @@ def main():
             peer = causal_tracer(
                 stock, transformers.AutoTokenizer.from_pretrained(name), fact, len(truth.prompt), truth.layers
             )
-            with memory_retained(), OneDnnProducts() if matrix_kernels() == "onednn" else nullcontext():
+            with Heap().retained(), OneDnnProducts() if matrix_kernels() == "onednn" else nullcontext():
                 level, _, _ = rome_method(truth, args.cells)
             error = np.abs(result.p_restored.values[0, 0][cells] - expected).max()
             others = " | ".join(f"{other:.0f} s | {other / ours:.1f}x" for other in (rome, peer, level))

@@ -39,6 +39,7 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "gpt2": Family("gpt2", {}, **GPT),
+    "gpt_bigcode": Family("gpt_bigcode", {}, **GPT),
     "gptj": Family("gptj", {"rotary_dim": 4}, **GPT),
     "gpt_neox": Family("gpt_neox", {"intermediate_size": 48}, blocks="gpt_neox.layers", attn="attention"),
     "gpt_neo": Family("gpt_neo", {"attention_types": [[["global", "local"], 2]], "window_size": 256}, "plain", **GPT),

@@ -33,6 +33,7 @@ def test_aie_averages_within_a_fact_and_then_over_facts():
     results = dataset([restored((9, 1, 5), [0, 1, 2, 4, 5, 6, 7, 9, 10]), restored((2, 0, 1), [20, 30])])
     found = tr.analysis.aie(results).sel(model="m", module="mlp", layer=1)
     np.testing.assert_allclose(found.aie, [0, (1 + 20) / 2, 3, (5 + 20) / 2, (6 + 30) / 2, 8, (10 + 30) / 2], atol=1e-9)
+    assert tr.analysis.aie(results.isel(model=0, prompt=1)).aie.sel(module="mlp", layer=1, role="last") == 30
     assert found.n_facts.values.tolist() == [1, 2, 1, 2, 2, 1, 2]
 
 
@@ -107,6 +108,14 @@ def test_drop_rate_is_read_at_each_modules_peak():
     np.testing.assert_allclose(found.low, found.drop_rate)
 
 
+def test_a_partial_severing_has_no_drop_rate_for_all_layers(tiny, tiny_facts):
+    restoration = tr.restore(tiny, tiny_facts[:2], "subject_last")
+    found = tr.analysis.drop_rate(restoration, tr.sever(tiny, tiny_facts[:2], layers=np.arange(2)))
+    assert found.drop_rate.sel(severed="all_layers").isnull().all()
+    with pytest.raises(tr.TraceError, match="every layer"):
+        tr.analysis.gini(restoration.sel(layer=1))
+
+
 @pytest.fixture
 def knockout(tmp_path):
     corpus = tmp_path / "corpus.jsonl"
@@ -128,6 +137,7 @@ def test_objects_rate(knockout):
     assert (found.objects_rate_clean, found.n_subjects, found.n_missing) == (50, 1, 1)
     assert tr.analysis.objects_rate(*knockout, threshold=0.65).objects_rate_clean == 100  # movie and cinema: 0.68
     np.testing.assert_allclose(tr.analysis.objects_rate(*knockout, k=2).objects_rate, 50)
+    np.testing.assert_allclose(tr.analysis.objects_rate(knockout[0].isel(prompt=0), knockout[1]).objects_rate, 60)
 
 
 def test_a_subject_without_paragraphs_is_missing_and_not_zero(knockout):

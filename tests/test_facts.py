@@ -66,6 +66,7 @@ def test_a_bad_fact_is_refused(prompt, subject, answer, cause):
 def test_spacing_is_that_of_natural_text():
     assert tr.Fact("{} is in ", " Italy", " Rome") == tr.Fact("Italy is in", "Italy", "Rome")
     assert tr.Fact("{}的首都是", "中国", "北京").text == "中国的首都是北京"
+    assert tr.Fact("{} is in Ile-de-", "Paris", "France").text == "Paris is in Ile-de-France"
     assert tr.Fact('{} wrote "', "Orwell", "Animal").text == 'Orwell wrote "Animal'
     assert tr.Fact('{} wrote "1984"', "Orwell", "in").text == 'Orwell wrote "1984" in'
 

@@ -76,9 +76,10 @@ def test_a_model_that_sees_later_tokens_is_refused():
         tr.load(hf, tokenizer=families.tokenizer())
 
 
-def test_packing_is_never_forced_on_a_model_that_it_would_get_wrong():
+@pytest.mark.parametrize("window", [256, 350])
+def test_packing_is_never_forced_on_a_model_that_it_would_get_wrong(window):
     with pytest.raises(tr.TraceError, match="Leave path unset"):
-        tr.load(families.build("gpt_neo"), tokenizer=families.tokenizer(), path="packed")
+        tr.load(families.build("gpt_neo", window_size=window), tokenizer=families.tokenizer(), path="packed")
 
 
 def test_named_modules_rescue_a_model_that_defeats_discovery():

@@ -92,6 +92,14 @@ def test_pickles_and_remote_code_are_not_loaded(tiny, tiny_folder, tmp_path):
     assert "--trust-remote-code" in refusal(folder)
 
 
+def test_damaged_weights_and_absent_devices_are_refused(tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    assert "no device 'cuda:99'" in refusal(folder, device_map="cuda:99")
+    assert "can't be traced" in refusal(folder, modules={"head": "model.norm"})
+    (folder / "model.safetensors").write_bytes((tiny_folder / "model.safetensors").read_bytes()[:5000])
+    assert "damaged" in refusal(folder)
+
+
 def test_missing_weights_are_not_left_random(tiny, tmp_path):
     tiny.hf.model.save_pretrained(tmp_path)
     assert "lm_head.weight" in refusal(tmp_path, tokenizer=tiny.tokenizer)

@@ -43,8 +43,31 @@ def test_stored_results_equal_returned_ones(tiny, tiny_facts, tmp_path, computed
     assert list(returned.prompt.values) == [fact.id for fact in tiny_facts[:4]]
     xr.testing.assert_equal(experiment(tiny, tiny_facts[:4], store=tmp_path), returned)
     lazy = tr.open_store(tmp_path)[name]
-    assert all(variable.chunks for variable in lazy.data_vars.values())
+    assert all(variable.chunks for variable in lazy.data_vars.values() if variable.ndim > 2)
     xr.testing.assert_equal(lazy.compute(), returned.sortby("prompt"))
+
+
+def test_a_lazy_dataset_outlives_reopening_and_merging(tiny, tiny_facts, tmp_path):
+    expected = tr.restore(tiny, tiny_facts[:2], store=tmp_path)
+    held = tr.open_store(tmp_path)["restoration"]
+    for count in (2, 2, 3, 4):
+        tr.restore(tiny, tiny_facts[:count], store=tmp_path)
+        assert tr.open_store(tmp_path)["restoration"].p_restored.compute().sizes["prompt"] == count
+    assert_same(held.where(held.p_clean > 0, drop=True), expected)
+
+
+def test_any_text_survives_the_store(tiny, tmp_path):
+    fact = tr.Fact("Łódź, 東京 and {}\n", "NA", "😀 x", relation="nan")
+    xr.testing.assert_equal(tr.sever(tiny, fact, store=tmp_path), tr.sever(tiny, fact))
+
+
+def test_buffers_and_named_modules_tell_runs_apart():
+    hf, tokenizer = families.build("deepseek_v3"), families.tokenizer()
+    model = tr.load(hf, tokenizer=tokenizer)
+    before = model.identity()
+    assert tr.load(hf, tokenizer=tokenizer, modules={"blocks": "model.layers"}).identity() != before
+    hf.model.layers[2].mlp.gate.e_score_correction_bias[0] += 1
+    assert model.identity() != before
 
 
 def test_plain_xarray_reads_the_files(tiny, tiny_facts, tmp_path):

@@ -11,12 +11,15 @@ import xarray as xr
 from trace_remote.errors import TraceError
 
 RESAMPLES = 1000
+_NOT_BY_FACT = ("prompt", "model", "n_layers", "metadata", "module", "layer")
 TAILS = (0.025, 0.975)
 
 
-def require(dataset: xr.Dataset, variable: str, experiment: str) -> None:
+def require(dataset: xr.Dataset, variable: str, experiment: str, *dims: str) -> None:
     if not isinstance(dataset, xr.Dataset) or variable not in dataset:
         raise TraceError(f"This needs the variable {variable}: pass the dataset of the {experiment} experiment.")
+    if missing := [dim for dim in dims if dim not in dataset.dims]:
+        raise TraceError(f"This needs every {missing[0]}: select one from its result, not from the dataset.")
 
 
 def each_model(dataset: xr.Dataset) -> Iterator[xr.Dataset]:
@@ -24,8 +27,10 @@ def each_model(dataset: xr.Dataset) -> Iterator[xr.Dataset]:
     for index in range(dataset.sizes.get("model", 1)):
         own = dataset.isel(model=index, missing_dims="ignore")
         if "prompt" not in own.dims:
+            labels = [name for name, values in own.coords.items() if not values.dims and name not in _NOT_BY_FACT]
             own = own.expand_dims("prompt")
-        lengths = own.n_tokens.broadcast_like(own.prompt).values
+            own = own.assign_coords({name: own[name].expand_dims("prompt") for name in labels})
+        lengths = own.n_tokens.values
         is_own = ~np.isnan(lengths)
         if is_own.any():
             own = own if is_own.all() else own.isel(prompt=is_own)

@@ -27,7 +27,7 @@ def objects_rate(
     both rates of the unblocked run, as `..._clean`; and `n_subjects` and `n_missing`. A subject that the corpus does
     not mention is missing, and left out of the means. The bundled facts need no `corpus`.
     """
-    require(knockout, "top_tokens", "knockout")
+    require(knockout, "top_tokens", "knockout", "rank")
     if k < 1 or not 0 < threshold <= 1:
         raise TraceError(f"k is {k} and the threshold {threshold}: give k of 1 or more, and a threshold in (0, 1].")
     if corpus is None and not (knockout.source == BUILTIN).all():

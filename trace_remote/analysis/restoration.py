@@ -38,7 +38,7 @@ def weakly_corrupted(results: xr.Dataset) -> xr.DataArray:
 
 def role_effects(restoration: xr.Dataset, effect: str = "indirect") -> xr.DataArray:
     """Each fact's effect, averaged over the tokens of each role; NaN where it has no such token."""
-    require(restoration, "p_restored", "restoration")
+    require(restoration, "p_restored", "restoration", "position")
     return by_model(lambda own: _role_effects(own, effect), restoration)
 
 
@@ -74,7 +74,7 @@ def aie(restoration: xr.Dataset, effect: str = "indirect") -> xr.Dataset:
 
     >>> aie(restoration).aie.sel(module="mlp", role="subject_last")  # doctest: +SKIP
     """
-    require(restoration, "p_restored", "restoration")
+    require(restoration, "p_restored", "restoration", "position")
 
     def average(own: xr.Dataset) -> xr.Dataset:
         values = _role_effects(own, effect)
@@ -97,6 +97,7 @@ def gini(restoration: xr.Dataset | xr.DataArray) -> xr.Dataset:
         profile = restoration.compute()
     else:
         averages = restoration if "aie" in restoration else aie(restoration)
+        require(averages, "aie", "restoration", "layer", "role")
         profile = averages.aie.sel(role="subject_last", drop=True)
     minmax, positive, peak = xr.apply_ufunc(
         _concentration,

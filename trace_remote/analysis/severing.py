@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+
 import xarray as xr
 
 from trace_remote.analysis.intervals import by_model, interval, require, resampled_means, summarise
@@ -11,7 +13,7 @@ from trace_remote.errors import TraceError
 
 def severed_aie(severing: xr.Dataset) -> xr.Dataset:
     """The hidden state's AIE at the last subject token by layer, with `severed` "none", "attn" or "mlp"."""
-    require(severing, "p_severed", "severing")
+    require(severing, "p_severed", "severing", "module")
 
     def average(own: xr.Dataset) -> xr.Dataset:
         p = xr.concat([own.p_unsevered.expand_dims(module=["none"]), own.p_severed], "module").rename(module="severed")
@@ -25,14 +27,15 @@ def drop_rate(restoration: xr.Dataset, severing: xr.Dataset) -> xr.Dataset:
 
     With `severed="all_layers"` the hidden state is restored at the peak, and the module is pinned above it. With
     `"peak_layer"` only the peak is pinned, and the state just below it is restored. The rate is NaN where there is no
-    layer below, or no positive AIE to lose.
+    layer below or no positive AIE to lose, and for "all_layers" if the run pinned only some.
     """
-    require(severing, "p_severed", "severing")
+    require(severing, "p_severed", "severing", "module", "layer")
     peaks = gini(restoration).peak_layer
 
     def rates(own: xr.Dataset) -> xr.Dataset:
         if own.model.item() not in peaks.model.values:
             raise TraceError(f"There is no restoration of {own.model.item()} to find its peak layers in: run one.")
+        pinned_all = json.loads(own.metadata.item()).get("layers", "all") == "all"
         own = own.drop_vars("metadata").compute()
         peak = (peaks.sel(model=own.model.item()) if "model" in peaks.dims else peaks).sel(module=own.module.values)
 
@@ -41,7 +44,7 @@ def drop_rate(restoration: xr.Dataset, severing: xr.Dataset) -> xr.Dataset:
             return (both - own.p_corrupted).sel(layer=peak.astype(int)).drop_vars("layer").astype(float)
 
         plain = at_peak(own.p_unsevered, own.p_unsevered.shift(layer=1))
-        severed = at_peak(own.p_severed, own.p_severed_alone)
+        severed = at_peak(own.p_severed.where(pinned_all), own.p_severed_alone)
         bounds = interval(_percent_lost(resampled_means(plain), resampled_means(severed)))
         return xr.Dataset(
             {

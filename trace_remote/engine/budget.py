@@ -22,7 +22,7 @@ def fit_budget(layout: Layout, free_bytes: float, large_passes: bool, sandboxed:
     base = min(block, free_bytes * 0.25 / (3 * len(layout["hidden"]) * state))
     head = free_bytes * 0.15 / (6 * layout["vocabulary"])
     # In a sandbox every call is a round trip, and narrowing the MLP takes two more copies of its tokens.
-    most = 131072 if large_passes else 2800 if sandboxed else 1400
+    most = 2 * 10**8 // layout["width"] if large_passes else 2800 if sandboxed else 1400
     return {
         "base": int(min(base, most)),
         "block": int(min(block, most)),

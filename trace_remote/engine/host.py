@@ -19,7 +19,7 @@ def with_host(model: Any, embedding: str, function: Callable[..., Any], *args: A
     host = {
         "device": state.device.type,
         "sandboxed": model.device.type == "meta",
-        "rate": matrix_rate(state.device.type, str(state.dtype).removeprefix("torch.")),
+        "rate": matrix_rate(str(state.device), str(state.dtype).removeprefix("torch."), gpu_size=4096),
     }
     return host, function(model, *args)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trace_remote.engine.server import Server, UnreachableError
+from trace_remote.engine.server import Deployment, Server, UnreachableError
 from trace_remote.errors import TraceError
 
 log = logging.getLogger(__name__)
@@ -21,8 +21,8 @@ OUTAGE_SECONDS = 120
 """How long the server may be out of reach."""
 STALL_SECONDS = 20
 """After this long with nothing running, a tiny job is sent to see whether the queue still holds ours."""
-LONGEST_RUN_SECONDS = 2 * 3600
-"""No server lets a job run this long, so one that still says so has died."""
+LONGEST_RUN_SECONDS = 3600
+"""Assumed of a server that states no limit."""
 _WAITING = ("RECEIVED", "QUEUED", "DISPATCHED")
 
 
@@ -40,9 +40,13 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, server: Server, model_key: str, journal: Path | None, empty_job: Callable[[], bytes]) -> None:
+    def __init__(
+        self, server: Server, deployment: Deployment, journal: Path | None, empty_job: Callable[[], bytes]
+    ) -> None:
         self.server = server
-        self.model_key = model_key
+        self.model_key = deployment.key
+        self.longest_run = (deployment.time_limit or LONGEST_RUN_SECONDS) + OUTAGE_SECONDS
+        """A job that still runs after this long has died."""
         self.journal = journal
         self.empty_job = empty_job
         self.open: list[Job] = []
@@ -56,7 +60,7 @@ class Jobs:
             with suppress(ValueError, OSError):  # half a note only means that its job is sent again
                 note = json.loads(path.read_text())
                 if note["host"] == self.server.host:
-                    jobs.append(Job(note["id"], note["content"], note["sent"], running_since=note["sent"]))
+                    jobs.append(Job(note["id"], note["content"], note["sent"]))
         return sorted(jobs, key=lambda job: job.sent)
 
     def send(self, payload: bytes, content: Any) -> None:
@@ -84,7 +88,7 @@ class Jobs:
             before = [job.status for job in self.open]
             for job in self.open:
                 self._refresh(job)
-                is_dead = job.status == "RUNNING" and time.time() - (job.running_since or 0) > LONGEST_RUN_SECONDS
+                is_dead = job.status == "RUNNING" and time.time() - (job.running_since or 0) > self.longest_run
                 if is_dead or (job.status in _WAITING and job.sent < overtaken_before):
                     job.status = "LOST"
             if overtaken_before:

@@ -22,8 +22,12 @@ from torch.overrides import TorchFunctionMode
 
 from trace_remote.errors import TraceError
 
-REPACKED_BYTES = 640 * 2**20
+REPACKED_BYTES = 512 * 2**20
 """Weights laid out for oneDNN are copies, so only this many are kept."""
+
+# oneDNN and PyTorch each keep a kernel of 0.6 MB for the last 1,024 shapes, and packed rows have ever new ones.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "96")
 
 _NO_ACTIVATION = ("none", "")
 _TANH_GELU = ("gelu", "tanh")

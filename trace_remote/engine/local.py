@@ -15,14 +15,14 @@ import nnsight
 import psutil
 import torch
 
-from trace_remote.engine.allocator import memory_retained
+from trace_remote.engine.allocator import Heap
 from trace_remote.engine.branches import Answer, Case
 from trace_remote.engine.budget import CPU_WORKING_BYTES, fit_budget, halved, is_out_of_memory
 from trace_remote.engine.job import Budget, run_job
 from trace_remote.engine.kernels import Kernels, matrix_kernels
 from trace_remote.engine.model import Model, Result, batches, work
 from trace_remote.errors import TraceError
-from trace_remote.models.identity import fingerprint, tokenizer_fingerprint
+from trace_remote.models.identity import fingerprint
 from trace_remote.models.loading import quantization_of
 from trace_remote.models.tokens import Tokens
 
@@ -47,18 +47,15 @@ class LocalModel(Model):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*has a submodule named")  # `module_at` sees to those
             self._envoy = _Envoy(hf)
-        self._tokenizer_id = tokenizer_fingerprint(tokens.tokenizer)
         self._kernels: tuple[tuple, Kernels] | None = None
         self._halvings = 0
 
-    def identity(self) -> dict[str, Any]:
+    def _weights_identity(self) -> dict[str, Any]:
         return {
             "backend": "local",
             "weights": fingerprint(self.hf),
-            "tokenizer": self._tokenizer_id,
             "dtype": str(self.hf.dtype).removeprefix("torch."),
             "quantize": quantization_of(self.hf),
-            "bos": bool(self.tokens.leading),
         }
 
     def provenance(self) -> dict[str, Any]:
@@ -79,19 +76,19 @@ class LocalModel(Model):
         def most_work() -> float:
             return rate * JOB_SECONDS
 
-        with memory_retained() as tidy:
+        heap = Heap()
+        with heap.retained():
             for job in batches(labels, plan, self.layers, most_work, most_cases=128):
                 started = time.perf_counter()
-                answers = self._run(list(job.values()), kernels)
+                answers = self._run(list(job.values()), kernels, heap)
                 rate = sum(work(case, self.layers) for case in job.values()) / (time.perf_counter() - started)
                 yield dict(zip(job, answers, strict=True))
-                tidy()
 
-    def _run(self, cases: list[Case], kernels: Kernels) -> list[Answer]:
+    def _run(self, cases: list[Case], kernels: Kernels, heap: Heap) -> list[Answer]:
         while True:
             budget = self.budget()
             try:
-                with kernels.applied():
+                with kernels.applied(), self.hf.register_forward_pre_hook(heap.tidy):
                     return self.call(run_job, self.layout, self.path, budget, cases)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(repr(error)):

@@ -9,10 +9,10 @@ from pathlib import Path as FilePath
 from typing import Any, TypeVar, get_args
 
 from trace_remote.engine.branches import Answer, Case, Path
-from trace_remote.engine.verify import BATCH_DEPENDENT, examine
+from trace_remote.engine.verify import BATCH_DEPENDENT, OUT_OF_MEMORY, examine
 from trace_remote.errors import TraceError
 from trace_remote.models.layout import Layout
-from trace_remote.models.structure import read_structure
+from trace_remote.models.structure import longest_window, read_structure
 from trace_remote.models.tokens import Tokens
 
 log = logging.getLogger(__name__)
@@ -57,16 +57,23 @@ class Model(ABC):
             raise TraceError(f"There is no path {path!r}: choose from {', '.join(PATHS)}.")
         ids = (self.tokens.leading + self.tokens.plain(TRIAL_TEXT))[:8]
         paths = [candidate for candidate in PATHS if path in (None, candidate)]
-        verdict = self.call(examine, read_structure(self.hf, modules), ids, paths)
+        self._named = dict(modules)
+        verdict = self.call(examine, read_structure(self.hf, modules), ids, paths, longest_window(self.hf.config))
         if isinstance(verdict, str):
             raise TraceError(f"{self.name} can't be traced: {verdict}. {_remedy(verdict, path)}")
         self.layout, self.path, self.reason = verdict["layout"], verdict["path"], verdict["reason"]
         if self.reason:
             log.warning("%s takes the slower %s path, with the same results: %s.", self.name, self.path, self.reason)
 
-    @abstractmethod
     def identity(self) -> dict[str, Any]:
         """All that its results depend on, as it is now. Results are shared only where this is equal."""
+        named = ", ".join(f"{role}={path}" for role, path in sorted(self._named.items()))
+        text = {"tokenizer": self.tokens.fingerprint, "bos": bool(self.tokens.leading), "modules": named or "found"}
+        return self._weights_identity() | text
+
+    @abstractmethod
+    def _weights_identity(self) -> dict[str, Any]:
+        """The backend, the weights, their dtype and their quantisation."""
 
     @abstractmethod
     def provenance(self) -> dict[str, Any]:
@@ -89,12 +96,14 @@ class Model(ABC):
 def _remedy(problem: str, path: str | None) -> str:
     if problem == BATCH_DEPENDENT:
         return "Use a higher precision; for 8 bits, load it by name with quantize='int8'."
+    if problem == OUT_OF_MEMORY:
+        return "Use quantize='nf4' or device_map='auto' (--quantize nf4, --device-map auto)."
     if "overflows" in problem:
         return "Use float32 or bfloat16."
     if path:
         return "Leave path unset."
     return (
-        "If its blocks do add attention and an MLP to a residual stream, name them with "
+        "Only blocks that add attention and an MLP to their input are supported; if these do, name the modules with "
         "modules={'attn': ..., 'mlp': ...} (--module attn=PATH)."
     )
 

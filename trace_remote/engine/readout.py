@@ -17,7 +17,7 @@ def read_out(
     model: Any, layout: Layout, states: torch.Tensor, targets: torch.Tensor, top_k: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """For states (token, width): each target's float32 log-probability, and the `top_k` likeliest tokens."""
-    with model.trace(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False):
+    with model.trace(input_ids=torch.zeros(len(states), 1, dtype=torch.long), use_cache=False):
         scores = nnsight.save(_score(model, layout, states, targets, top_k))
     return scores
 

@@ -21,7 +21,6 @@ from trace_remote.engine.jobs import Job, Jobs
 from trace_remote.engine.model import Model, Result, batches
 from trace_remote.engine.server import Deployment, Server
 from trace_remote.errors import TraceError
-from trace_remote.models.identity import tokenizer_fingerprint
 from trace_remote.models.loading import Checkpoint
 from trace_remote.models.tokens import Tokens
 
@@ -66,14 +65,12 @@ class RemoteModel(Model):
         self._job_seconds = min(JOB_SECONDS, (deployment.time_limit or float("inf")) / 2)
         self._halvings = 0
 
-    def identity(self) -> dict[str, Any]:
+    def _weights_identity(self) -> dict[str, Any]:
         return {
             "backend": "ndif",
             "weights": f"commit {self.revision}",
-            "tokenizer": tokenizer_fingerprint(self.tokenizer),
             "dtype": self.layout["dtype"],
             "quantize": self._deployment.quantize,
-            "bos": bool(self.tokens.leading),
         }
 
     def provenance(self) -> dict[str, Any]:
@@ -194,7 +191,7 @@ class RemoteModel(Model):
         return payload.bytes
 
     def _jobs(self, journal: Path | None) -> Jobs:
-        return Jobs(self.server, self._deployment.key, journal, lambda: self._payload(nothing))
+        return Jobs(self.server, self._deployment, journal, lambda: self._payload(nothing))
 
     def _failure(self, job: Job) -> TraceError:
         said = (job.description.strip().splitlines() or ["the job was lost"])[-1][:300]

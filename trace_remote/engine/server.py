@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import dataclass
 from importlib.metadata import version
+from pickle import UnpicklingError
 from typing import Any
 
 import httpx
@@ -94,14 +95,17 @@ class Server:
         return reply["status"], self._without_key(reply.get("description", "")), reply.get("data")
 
     def result(self, link: str) -> dict[str, Any] | None:
-        """What a job saved; None if the link has expired."""
-        reply = self._send("GET", link)
+        """What a job saved; None if the link has expired, or gives anything but tensors and plain data."""
+        reply = self._send("GET", link, follow_redirects=True)
         if reply.is_error:
             return None
         self.bytes_received += len(reply.content)
-        content = zstandard.ZstdDecompressor().decompress(reply.content)
-        # nnsight's own client would unpickle whatever a server sends.
-        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        try:
+            content = zstandard.ZstdDecompressor().decompress(reply.content)
+            # nnsight's own client would unpickle whatever a server sends.
+            return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        except (zstandard.ZstdError, UnpicklingError, RuntimeError):
+            return None
 
     def _send(self, method: str, url: str, **options: Any) -> httpx.Response:
         try:

@@ -13,10 +13,12 @@ import torch
 
 from trace_remote.engine.base import run_base
 from trace_remote.engine.branches import tabulate, take
+from trace_remote.engine.budget import is_out_of_memory
 from trace_remote.engine.job import final_states
 from trace_remote.engine.packed import run_packed
 from trace_remote.engine.readout import read_out
 from trace_remote.engine.schedule import schedule
+from trace_remote.errors import first_line
 from trace_remote.models.layout import find_layout
 
 if TYPE_CHECKING:
@@ -26,9 +28,10 @@ if TYPE_CHECKING:
     from trace_remote.models.layout import Layout
     from trace_remote.models.structure import Structure
 
+OUT_OF_MEMORY = "there is no memory left to run it in"
 BATCH_DEPENDENT = "its numbers depend on what else is in the batch"
 GAP = 300
-"""Empty slots put inside the trial's row: more than in any real row, so a model that counts slots gives itself away."""
+"""Empty slots put inside the trial's row, so that a model that counts slots instead of positions gives itself away."""
 _BUDGET: Budget = {"base": 0, "block": 0, "head": 0, "row": GAP, "narrow_below": 1.0}
 
 
@@ -39,35 +42,39 @@ class Verdict(TypedDict):
     """Why the path is not "packed"."""
 
 
-def examine(model: Any, structure: Structure, ids: list[int], paths: list[Path]) -> Verdict | str:
+def examine(model: Any, structure: Structure, ids: list[int], paths: list[Path], window: int) -> Verdict | str:
     """The layout and the first of `paths` that is right, or the reason why the model can't be traced."""
     with torch.no_grad():
         try:
             layout = find_layout(model, structure, ids)
-        except (AttributeError, IndexError, TypeError, nnsight.intervention.interleaver.OutOfOrderError) as error:
-            return f"its blocks do not run as a plain stack ({str(error).strip().splitlines()[-1][:200]})"
-        if isinstance(layout, str):
-            return layout
-        layers = len(layout["hidden"])
-        cases = [_trial(ids, layers)]
-        table, _ = tabulate(cases, layers)
-        base = run_base(model, layout, cases, table)
-        truth = final_states(model, layout, "full", _BUDGET, base, table)[0].float()
-        if not _head_is_reachable(model, layout, ids, base):
-            return "its logits don't follow from the last block's output alone"
-        # Rounding grows with depth, but stays far below what the patches themselves do.
-        allowed = (truth - truth[0]).norm() * (1e-3 if layout["dtype"] in ("float32", "float64") else 0.15)
-        reason = ""
-        for path in paths:
-            try:
-                wrong = not (_try_path(model, layout, path, base, table).float() - truth).norm() <= allowed
-                problem = f"a trial of the {path} path gave other numbers" if wrong else ""
-            except Exception as error:  # whatever a block raises on rows that it was not written for
-                problem = str(error).strip().splitlines()[-1][:200]
-            if not problem:
-                return {"layout": layout, "path": path, "reason": reason}
-            reason = reason or problem
-        return BATCH_DEPENDENT if paths[-1] == "full" else reason
+            return layout if isinstance(layout, str) else _choose_path(model, layout, ids, paths, max(GAP, window))
+        except Exception as error:  # whatever a model raises when it is not built as we assume
+            if is_out_of_memory(repr(error)):
+                return OUT_OF_MEMORY
+            return f"it does not run as a plain stack of blocks ({first_line(error)})"
+
+
+def _choose_path(model: Any, layout: Layout, ids: list[int], paths: list[Path], gap: int) -> Verdict | str:
+    layers = len(layout["hidden"])
+    cases = [_trial(ids, layers)]
+    table, _ = tabulate(cases, layers)
+    base = run_base(model, layout, cases, table)
+    truth = final_states(model, layout, "full", _BUDGET, base, table)[0].float()
+    if not _head_is_reachable(model, layout, ids, base):
+        return "its logits don't follow from the last block's output alone"
+    # Rounding grows with depth, but stays far below what the patches themselves do.
+    allowed = (truth - truth[0]).norm() * (1e-3 if layout["dtype"] in ("float32", "float64") else 0.15)
+    reason = ""
+    for path in paths:
+        try:
+            wrong = not (_try_path(model, layout, path, base, table, gap).float() - truth).norm() <= allowed
+            problem = f"a trial of the {path} path gave other numbers" if wrong else ""
+        except Exception as error:  # whatever a block raises on rows that it was not written for
+            problem = first_line(error)
+        if not problem:
+            return {"layout": layout, "path": path, "reason": reason}
+        reason = reason or problem
+    return BATCH_DEPENDENT if paths[-1] == "full" else reason
 
 
 def _trial(ids: list[int], layers: int) -> Case:
@@ -88,7 +95,7 @@ def _trial(ids: list[int], layers: int) -> Case:
     }
 
 
-def _try_path(model: Any, layout: Layout, path: Path, base: Base, table: Table) -> torch.Tensor:
+def _try_path(model: Any, layout: Layout, path: Path, base: Base, table: Table, gap: int) -> torch.Tensor:
     layers, rows = len(layout["hidden"]), np.arange(len(table["case"]))
     if not path.startswith("packed"):
         return torch.cat(
@@ -99,11 +106,11 @@ def _try_path(model: Any, layout: Layout, path: Path, base: Base, table: Table) 
 
     def moved(states: np.ndarray) -> np.ndarray:
         # The gap follows the first context token, so every computed slot moves up by its length.
-        return states + GAP * (states >= first_slot)
+        return states + gap * (states >= first_slot)
 
     def with_gap(step: Any) -> Any:
         fields = {**step, "state": moved(step["state"])}
-        return {name: np.insert(row, [1] * GAP, padding.get(name, 0), axis=1) for name, row in fields.items()}
+        return {name: np.insert(row, [1] * gap, padding.get(name, 0), axis=1) for name, row in fields.items()}
 
     steps = [(step and with_gap(step), moved(reads)) for step, reads in schedule(table, layers, GAP)]
     return run_packed(model, layout, base, steps, narrow_below=float(path == "packed"))[0]

@@ -10,6 +10,7 @@ import numpy as np
 from trace_remote.experiments.experiment import (
     CLEAN,
     Experiment,
+    plain_numbers,
     positions_of,
     require_choice,
     require_count,
@@ -35,6 +36,7 @@ class Knockout(Experiment):
     top: int = 500
 
     def __post_init__(self) -> None:
+        plain_numbers(self)
         require_count("The span", self.span, 1000)
         require_choice("positions", self.positions, ("subject_last", "all"))
         require_choice("readout", self.readout, ("subject_last", "last"))

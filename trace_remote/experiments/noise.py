@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import require_count, scoring_case
+from trace_remote.experiments.experiment import plain_numbers, require_count, scoring_case
 from trace_remote.facts.bundled import noise_subjects
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ class Noise:
     """The default is a bundled, frozen list, so that the noise never depends on which facts a run holds."""
 
     def __post_init__(self) -> None:
+        plain_numbers(self)
         require_count("The number of noise samples", self.samples, MAX_SAMPLES)
         require_count("The seed", self.seed, 2**32 - 1, least=0)
         if self.std is not None and not 0 <= self.std < math.inf:

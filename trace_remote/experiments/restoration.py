@@ -11,6 +11,7 @@ from trace_remote.experiments.experiment import (
     CLEAN,
     CORRUPTED,
     Experiment,
+    plain_numbers,
     positions_of,
     require_choice,
     require_count,
@@ -36,6 +37,7 @@ class Restoration(Experiment):
     direct: bool = False
 
     def __post_init__(self) -> None:
+        plain_numbers(self)
         require_choice("positions", self.positions, ("all", "subject_last"))
         require_count("The window", self.window, 1000)
 

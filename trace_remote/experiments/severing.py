@@ -30,7 +30,7 @@ class Severing(Experiment):
     """The layers to pin; None for all."""
 
     def settings(self) -> dict[str, Any]:
-        return {"layers": "all" if self.layers is None else sorted(set(self.layers)), **self.noise.settings()}
+        return {"layers": "all" if self.layers is None else sorted(set(map(int, self.layers))), **self.noise.settings()}
 
     def prepare(self, model: Model, weights: str) -> dict[str, Any]:
         if self.layers == ():
@@ -45,7 +45,7 @@ class Severing(Experiment):
 
         def branch(restored: int, module: str, spans: Sequence[tuple[int, int]]) -> Branch:
             # Up to the restored layer a pin would only write what is there already.
-            pins = [(module, position, max(first, restored + 1), stop, "corrupted") for first, stop in spans]
+            pins = [(module, position, max(int(first), restored + 1), int(stop), "corrupted") for first, stop in spans]
             return "corrupted", (("hidden", position, restored, restored + 1, "clean"), *pins)
 
         branches = [

@@ -16,7 +16,7 @@ MAX_CHARACTERS = 20_000
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u30fc"
 # Korean has spaces, but writes its particles onto the name.
 _WORD_CHARACTER = regex.compile(rf"(?![{UNSPACED}\p{{Hangul}}])[\p{{L}}\p{{N}}\p{{M}}]")
-_TAKES_NO_SPACE = regex.compile(rf"""(?:[{UNSPACED}\u3000-\u303f\uff00-\uff65\p{{Ps}}\p{{Pi}}\n]|\s["'])\Z""")
+_TAKES_NO_SPACE = regex.compile(rf"""(?:[{UNSPACED}\u3000-\u303f\uff00-\uff65\p{{Ps}}\p{{Pi}}\n]|\s["']|\p{{L}}-)\Z""")
 
 
 def find_whole(name: str, text: str) -> list[int]:

@@ -13,6 +13,7 @@ from trace_remote.facts import bundled
 from trace_remote.facts.fact import SLOT, Fact
 from trace_remote.facts.tables import Row, numbered, read_rows
 
+PUBLISHED = "https://rome.baulab.info/data/dsets"
 FIELDS = {
     "prompt": ("prompt", "src", "template"),
     "subject": ("subject",),
@@ -28,6 +29,8 @@ def read_facts(source: str | os.PathLike) -> list[Fact]:
     >>> len(read_facts("builtin"))
     300
     """
+    if source in ("known_1000", "counterfact"):
+        raise TraceError(f"Download {PUBLISHED}/{source}.json, and give the path of that file.")
     is_builtin = source == bundled.BUILTIN
     path = bundled.FACTS if is_builtin else Path(source).expanduser()
     rows = read_rows(path, _is_header)

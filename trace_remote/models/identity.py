@@ -9,24 +9,25 @@ from typing import Any
 import torch
 from accelerate.utils import has_offloaded_params
 
+ROW_BYTES = 2**14
 _IRRELEVANT = ("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache", "quantization_config")
 
 
 def fingerprint(hf: Any) -> str:
-    """A checksum of every parameter and of the config, taken where the weights lie, at the speed of memory."""
+    """A checksum of every saved tensor and of the config, taken where the weights lie, at the speed of memory."""
     digest = hashlib.sha256(json.dumps(_relevant(hf.config.to_diff_dict()), sort_keys=True, default=str).encode())
     for module in hf.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            tensor = (
-                module._hf_hook.weights_map[name] if parameter.is_meta and has_offloaded_params(module) else parameter
-            )
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is None or name in module._non_persistent_buffers_set:
+                continue
+            if tensor.is_meta and has_offloaded_params(module):
+                tensor = module._hf_hook.weights_map[name]
+            data = tensor.data.contiguous().view(-1).view(torch.uint8)
+            whole = len(data) - len(data) % ROW_BYTES
+            rows = data[:whole].view(torch.int32).view(-1, ROW_BYTES // 4)
             # Sums by row and by column also notice values that have only moved.
-            words = tensor.data.contiguous().view(-1).view(torch.uint8)
-            if len(words) % 4 == 0:
-                words = words.view(torch.int32)
-            columns = next(size for size in (1024, 64, 1) if len(words) % size == 0)
-            for axis in (0, 1):
-                digest.update(words.view(-1, columns).sum(axis, dtype=words.dtype).cpu().numpy().tobytes())
+            sums = [rows.sum(axis, dtype=torch.int32).view(torch.uint8) for axis in (0, 1)]
+            digest.update(torch.cat([*sums, data[whole:]]).cpu().numpy())
     return digest.hexdigest()[:16]
 
 
@@ -36,7 +37,3 @@ def _relevant(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if key not in _IRRELEVANT
     }
-
-
-def tokenizer_fingerprint(tokenizer: Any) -> str:
-    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]

@@ -16,11 +16,13 @@ import torch
 import transformers
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError
 
 from trace_remote.errors import TraceError, first_line
 
 DTYPES = ("float32", "bfloat16", "float16")
 QUANTIZATIONS = ("nf4", "int8")
+SPREADS = ("auto", "balanced", "balanced_low_0", "sequential")
 MAX_TOKENS = 1024
 
 
@@ -72,7 +74,7 @@ class Checkpoint:
 
     def weights(self, dtype: Any, device_map: Any, quantize: str | None, max_memory: dict | None) -> Any:
         config = self.config()
-        device_map = default_device() if device_map is None else device_map
+        device_map = choose_device(device_map)
         dtype = choose_dtype(dtype, device_map, config)
         # accelerate writes here only if some weights must go to disk and can't be read from the checkpoint itself.
         offload_folder = tempfile.mkdtemp(prefix="trace-remote-offload-")
@@ -114,7 +116,7 @@ class Checkpoint:
                 f"{self.name} does not fit on the GPU: spread it with device_map='auto' (--device-map auto), or "
                 "shrink it with quantize='nf4' (--quantize nf4)."
             ) from error
-        except (OSError, ValueError, ImportError) as error:
+        except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
             raise TraceError(f"Can't load {self.name}: {_diagnose(error)}") from error
         finally:
             transformers.logging.set_verbosity(verbosity)
@@ -136,16 +138,23 @@ def _diagnose(error: BaseException) -> str:
         cause = cause.__cause__
     if "trust_remote_code" in str(error):
         return "it runs its own code. Read that code, then allow it with trust_remote_code=True (--trust-remote-code)."
+    if isinstance(error, SafetensorError):
+        return "a file of its weights is damaged or cut short. Delete it and download it again."
     if "safetensors" in str(error):
         return "it has no safetensors weights, and pickles are not loaded. Name a revision or a copy that has them."
     return f"{first_line(error)} Check that it is a whole checkpoint that this transformers release knows."
 
 
-def default_device() -> str:
-    """One GPU if there is one; under torchrun, each process's own."""
-    if not torch.cuda.is_available():
-        return "cpu"
-    return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+def choose_device(device_map: Any) -> Any:
+    """What was asked for; else one GPU if there is one, and under torchrun each process's own."""
+    count = torch.cuda.device_count()
+    if device_map is None:
+        return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % count}" if count else "cpu"
+    gpus = [*(["cuda"] if count else []), *(f"cuda:{index}" for index in range(count))]
+    choices = ["cpu", *gpus, *(["mps"] if torch.backends.mps.is_available() else []), *SPREADS]
+    if isinstance(device_map, str) and device_map not in choices:
+        raise TraceError(f"There is no device {device_map!r} here: choose from {', '.join(choices)}.")
+    return device_map
 
 
 def choose_dtype(dtype: Any, device_map: Any, config: Any) -> torch.dtype:

@@ -73,6 +73,12 @@ def read_structure(hf: Any, named: Mapping[str, str]) -> Structure:
     }
 
 
+def longest_window(config: Any) -> int:
+    """The longest attention window that the config names and that a packed row could outgrow; else 0."""
+    settings = config.get_text_config().to_dict().items()
+    return max([0, *(size for name, size in settings if "window" in name and isinstance(size, int) and size < 2048)])
+
+
 def _largest_stack(hf: Any) -> nn.Module | None:
     # Only the decoder is searched: a multimodal model's vision tower is a stack of blocks too.
     for root in (hf.get_decoder(), hf):

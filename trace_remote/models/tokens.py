@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from trace_remote.errors import TraceError
@@ -45,6 +48,10 @@ class Tokens:
             leading = [tokenizer.bos_token_id]
         self.leading: list[int] = [] if bos is False else leading
         self._texts: dict[int, str] = {}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
 
     def plain(self, text: str) -> list[int]:
         """The ids of `text`, with no special token added."""

@@ -43,7 +43,9 @@ def write(
         datasets = {name: results[name] for name in results}
     except KeyError as error:
         raise TraceError(f"None of the chosen facts is in every experiment: choose others. {error.args[0]}") from error
-    folder = Path(folder)
+    if any("model" not in dataset.dims for dataset in datasets.values()):
+        raise TraceError("The report needs the model dimension: select with a list, as in .sel(model=[name]).")
+    folder = Path(folder).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):  # shards that end together each write it

@@ -15,7 +15,7 @@ from trace_remote.engine.budget import CPU_WORKING_BYTES
 from trace_remote.engine.kernels import OneDnnProducts, matrix_kernels
 from trace_remote.engine.loading import load
 from trace_remote.engine.rates import matrix_rate
-from trace_remote.models.loading import Checkpoint, choose_dtype, default_device, quantization_config
+from trace_remote.models.loading import SPREADS, Checkpoint, choose_device, choose_dtype, quantization_config
 from trace_remote.models.standin import stand_in
 from trace_remote.models.structure import read_structure
 
@@ -59,7 +59,7 @@ def check(
     """Find a model's layout and path on random weights in its shape, and estimate a study of `n` facts."""
     checkpoint = Checkpoint(name, revision, trust_remote_code)
     skeleton = checkpoint.skeleton()
-    device = device_map if re.fullmatch(r"cpu|cuda(:\d+)?", str(device_map)) else default_device()
+    device = choose_device(device_map if isinstance(device_map, str) and device_map not in SPREADS else None)
     precision = choose_dtype(dtype, device, checkpoint.config())
     if quantize:
         quantization_config(quantize, precision)
@@ -86,7 +86,7 @@ def check(
         weight_bytes=(parameters - in_blocks) * precision.itemsize
         + in_blocks * BYTES_PER_WEIGHT.get(quantize or "", precision.itemsize),
         working_bytes=2 * CPU_WORKING_BYTES,
-        free_bytes=psutil.virtual_memory().available if device == "cpu" else torch.cuda.mem_get_info(device)[0],
+        free_bytes=torch.cuda.mem_get_info(device)[0] if "cuda" in device else psutil.virtual_memory().available,
         facts=n,
         seconds=n * flops / (EFFICIENCY * rate),
     )

@@ -80,7 +80,7 @@ class Store(Mapping[str, xr.Dataset]):
         )
 
 
-def open_store(path: str | os.PathLike = "store", **where: Any) -> Store:
+def open_store(path: str | os.PathLike = "store", /, **where: Any) -> Store:
     """Open a store, without reading its measurements.
 
     Keywords choose among runs by `model`, `run` or any setting; a list means any of its values. A setting leaves
@@ -88,7 +88,7 @@ def open_store(path: str | os.PathLike = "store", **where: Any) -> Store:
 
     >>> open_store("store", window=10)["restoration"].p_restored.sel(module="mlp", layer=5)  # doctest: +SKIP
     """
-    folders = sorted(description.parent for description in Path(path).glob("*/*/run.json"))
+    folders = sorted(description.parent for description in Path(path).expanduser().glob("*/*/run.json"))
     runs = [Run.at(folder) for folder in folders if any(folder.glob("*.nc"))]
     if not runs:
         raise TraceError(f"There are no results in {path}: run `trace-remote study MODEL`, or name another store.")

@@ -20,7 +20,7 @@ from trace_remote.errors import TraceError, first_line
 FORMAT_VERSION = 1
 CHUNK_VALUES = 2**20
 _CODED = ("top_tokens", "top_tokens_clean")
-"""netCDF can't compress text, so these are stored as indices into a `vocabulary` variable."""
+"""Text compresses badly, so these are stored as indices into a `vocabulary` variable."""
 
 
 class DamagedFileError(TraceError):
@@ -59,11 +59,7 @@ def publish(scratch: Path, path: Path) -> None:
 
 def write(dataset: xr.Dataset, folder: Path, prefix: str) -> Path:
     encoded = _encode(dataset)
-    encoding = {}
-    for name, variable in encoded.data_vars.items():
-        if variable.dtype != object and variable.ndim > 2:
-            facts = min(variable.shape[1], max(1, CHUNK_VALUES // variable[0, 0].size))
-            encoding[name] = {"zlib": True, "complevel": 1, "chunksizes": (1, facts, *variable.shape[2:])}
+    encoding = {name: _storage(variable) for name, variable in encoded.variables.items()}
     with scratch_file(folder) as scratch:
         encoded.to_netcdf(scratch, engine="netcdf4", encoding=encoding)
         path = folder / f"{prefix}-{_checksum(scratch)}.nc"
@@ -71,8 +67,19 @@ def write(dataset: xr.Dataset, folder: Path, prefix: str) -> Path:
     return path
 
 
+def _storage(variable: xr.Variable) -> dict[str, Any]:
+    if variable.dtype.kind in "OUT":
+        # As characters: HDF5 can crash on a file with variable-length strings that is open twice.
+        width = max(1, *(len(text.encode()) for text in variable.values.ravel()))
+        return {"dtype": "S1", "zlib": True, "complevel": 1, "chunksizes": (*variable.shape, width)}
+    if variable.ndim <= 2:
+        return {}
+    facts = min(variable.shape[1], max(1, CHUNK_VALUES // variable[0, 0].size))
+    return {"zlib": True, "complevel": 1, "chunksizes": (1, facts, *variable.shape[2:])}
+
+
 def read(path: Path) -> xr.Dataset:
-    """The file's dataset: labels in memory, measurements read lazily."""
+    """The file's dataset: labels and single numbers in memory, the rest read lazily."""
     named = re.fullmatch(r"\w+-([0-9a-f]{16})", path.stem)
     intact = named is None or named[1] == _checksum(path)
     damaged = DamagedFileError(f"{path} is damaged: run the command that made it again, to recompute its facts.")
@@ -110,13 +117,8 @@ def _encode(dataset: xr.Dataset) -> xr.Dataset:
 def _decode(stored: xr.Dataset) -> xr.Dataset:
     dataset = stored.drop_encoding()
     for name, variable in dataset.variables.items():
-        if variable.chunks and (name in dataset.coords or name == "vocabulary"):
+        if variable.chunks and (name in dataset.coords or variable.ndim <= 2):
             variable.load(scheduler="synchronous")
-    # Fixed-width text would take the longest value's width for every cell.
-    text = {
-        name: variable.astype(object) for name, variable in dataset.variables.items() if variable.dtype.kind in "UT"
-    }
-    dataset = dataset.assign(text).set_coords([name for name in text if name in stored.coords])
     if "vocabulary" in dataset:
         vocabulary = dataset["vocabulary"].values
         for name in _CODED:

@@ -42,7 +42,7 @@ class Run:
         """The run with these settings, whether it has begun or not."""
         key = hashlib.sha256(json.dumps([experiment, model, settings], sort_keys=True).encode()).hexdigest()[:12]
         name = re.sub(r"[^A-Za-z0-9_.]+", "-", model).strip("-.")[-80:] or "model"
-        return cls(store / experiment / f"{name}-{key}", experiment, model, settings)
+        return cls(store.expanduser() / experiment / f"{name}-{key}", experiment, model, settings)
 
     @classmethod
     def at(cls, folder: Path) -> Run:
