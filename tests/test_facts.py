@@ -112,6 +112,7 @@ def test_there_is_at_most_one_bos(adds_bos, bos):
     ("name", "content"),
     [
         ("a.csv", CSV),
+        ("a.csv", CSV.replace("is in", "is\xa0in").replace("ó", "o\u0301")),
         ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
         (
             "a.csv",

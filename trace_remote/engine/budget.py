@@ -21,14 +21,17 @@ def fit_budget(layout: Layout, free_bytes: float, large_passes: bool, sandboxed:
     block = free_bytes * 0.4 / (40 * state)
     base = min(block, free_bytes * 0.25 / (3 * len(layout["hidden"]) * state))
     head = free_bytes * 0.15 / (6 * layout["vocabulary"])
-    # In a sandbox every call is a round trip, and narrowing the MLP takes two more copies of its tokens.
-    most = 2 * 10**8 // layout["width"] if large_passes else 2800 if sandboxed else 1400
+    if large_passes:
+        most, most_scored = 2 * 10**8 // layout["width"], 8192
+    else:
+        most, most_scored = 1400, 150 if sandboxed else 350
+    # A sandbox copies every token in and out, context included, and narrowing the MLP takes two more copies.
     return {
         "base": int(min(base, most)),
         "block": int(min(block, most)),
-        "head": int(min(head, most // 4, 8192)) + 1,
+        "head": int(min(head, most_scored)) + 1,
         "row": 128 if large_passes or sandboxed else 64,
-        "narrow_below": 0.6 if sandboxed else 0.97,
+        "narrow_below": 0.85 if sandboxed else 0.97,
     }
 
 

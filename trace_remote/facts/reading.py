@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,7 @@ def _fact(row: Any, source: str) -> Fact:
     prompt, subject, object_, relation = (_field(row, names) for names in FIELDS.values())
     for field, value in (("prompt", prompt), ("subject", subject), ("object", object_)):
         if not value:
-            raise TraceError(f"It has no {field}: give it under one of the names {', '.join(FIELDS[field])}.")
+            raise TraceError(f"It has no {field}: give it in a field named {' or '.join(FIELDS[field])}.")
     # Where a whole prompt comes with its template, that says which mention is the subject.
     before, slot, _ = _field(row, ("template",)).partition(SLOT)
     at = len(before) if slot and prompt.startswith(before + subject) else -1
@@ -101,5 +102,6 @@ def _field(cells: list[tuple[str, Any]], names: tuple[str, ...]) -> str:
         if value is not None and not isinstance(value, str):
             raise TraceError(f"Its {name} is {value!r:.60}: give it as text.")
         if value:
-            return value
+            # Neither shows on the screen, and both would change the tokens.
+            return unicodedata.normalize("NFC", value).replace("\xa0", " ")
     return ""
