@@ -22,10 +22,10 @@ from trace_remote.engine.kernels import OneDnnProducts, matrix_kernels
 
 # Of 6, 10 and 20 GPT-2 tokens. The subject comes first, which leaves the least to skip.
 FACTS = [
-    tr.Fact("{} is the capital of", "Helsinki", "Finland"),
+    tr.Fact("{} is the capital of", "Madrid", "Spain"),
     tr.Fact("{} is located in the city of", "The Space Needle", "Seattle"),
     tr.Fact(
-        "{}, who wrote many famous novels in the nineteenth century, was born and raised in", "Leo Tolstoy", "Russia"
+        "{}, who wrote many novels in the nineteenth century, was born and raised in", "Leo Tolstoy", "Russia"
     ),
 ]
 NOISE = tr.Noise(std=0.4, shared=True)
