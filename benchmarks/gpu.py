@@ -1,6 +1,6 @@
 """Parity, speed and memory on a GPU, with random weights in the shapes of real models.
 
-python benchmarks/gpu.py                  # about 6 minutes on an H100, and 30 GB of disk
+python benchmarks/gpu.py                  # about 5 minutes, and 30 GB of disk
 python benchmarks/gpu.py --shapes tiny    # tries the script itself, on a CPU too
 """
 

@@ -1,6 +1,6 @@
 """How far each lower precision moves the AIE of a trained model, on the same facts and the same noise.
 
-python benchmarks/precision.py [MODEL] [-n 20]
+python benchmarks/precision.py [MODEL] [-n 12]
 """
 
 import argparse
@@ -17,8 +17,8 @@ PRECISIONS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="openai-community/gpt2")
-    parser.add_argument("-n", type=int, default=20)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("-n", type=int, default=12)
     args = parser.parse_args()
     exact = tr.load(args.model, dtype="float32")
     facts = tr.known(exact, tr.read_facts("builtin"), args.n)

@@ -102,6 +102,10 @@ def small_jobs(monkeypatch):
     return tr.load(GPT2, remote=True), tr.read_facts("builtin")[:6]
 
 
+def noted_facts(store):
+    return {piece[0] for path in store.rglob("*.job") for piece in json.loads(path.read_text())["content"]}
+
+
 def test_a_killed_client_collects_its_jobs(small_jobs, trained, tmp_path):
     model, facts = small_jobs
     noise = tr.Noise(std=0.4)
@@ -115,12 +119,13 @@ def test_a_killed_client_collects_its_jobs(small_jobs, trained, tmp_path):
         )
         client.kill()
     stored = set(tr.open_store(tmp_path)["severing"].prompt.values)
-    noted = {piece[0] for path in tmp_path.rglob("*.job") for piece in json.loads(path.read_text())["content"]}
+    noted = noted_facts(tmp_path)
     assert noted - stored
     before = model.server.jobs_sent
     assert_same(tr.sever(model, facts, noise, tmp_path), tr.sever(trained(), facts, noise))
     assert model.server.jobs_sent - before == 6 - len(stored | noted)
-    assert not list(tmp_path.rglob("*.job"))
+    # The kill can fall between storing a job's facts and forgetting the job.
+    assert noted_facts(tmp_path) <= stored
 
 
 def test_restarting_the_api_loses_nothing(small_jobs, trained, tmp_path, monkeypatch, caplog):

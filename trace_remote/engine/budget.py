@@ -22,7 +22,7 @@ def fit_budget(layout: Layout, free_bytes: float, large_passes: bool, sandboxed:
     base = min(block, free_bytes * 0.25 / (3 * len(layout["hidden"]) * state))
     head = free_bytes * 0.15 / (6 * layout["vocabulary"])
     if large_passes:
-        most, most_scored = 2 * 10**8 // layout["width"], 8192
+        most, most_scored = 131072, 8192
     else:
         most, most_scored = 1400, 150 if sandboxed else 350
     # A sandbox copies every token in and out, context included, and narrowing the MLP takes two more copies.

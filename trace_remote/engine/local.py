@@ -138,7 +138,7 @@ class LocalModel(Model):
             module.training = False
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module="bitsandbytes")  # it announces a cast at every product
+                warnings.filterwarnings("ignore", module="bitsandbytes")  # older releases announce every cast
                 yield
         finally:
             for module in training:
