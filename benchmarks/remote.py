@@ -1,7 +1,7 @@
 """A study in NDIF's sandbox, against the same study run locally and against one nnsight trace for each cell.
 
-NDIF_THREADS=2 make ndif-up
-python benchmarks/remote.py --threads 2    # about 15 minutes
+make ndif-up
+python benchmarks/remote.py    # about 15 minutes
 """
 
 import argparse
@@ -87,7 +87,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-n", type=int, default=20)
     parser.add_argument("--threads", type=int, default=1, help="as many as the server has")
-    parser.add_argument("--cells", type=int, default=4, help="how many of each fact's cells the usual way is timed on")
+    parser.add_argument("--cells", type=int, default=3, help="how many of each fact's cells the usual way is timed on")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     os.environ.update(NDIF_HOST=control.HOST, TRACE_REMOTE_SANDBOX="1", TRACE_REMOTE_KERNELS="stock")

@@ -24,9 +24,7 @@ from trace_remote.engine.kernels import OneDnnProducts, matrix_kernels
 FACTS = [
     tr.Fact("{} is the capital of", "Madrid", "Spain"),
     tr.Fact("{} is located in the city of", "The Space Needle", "Seattle"),
-    tr.Fact(
-        "{}, who wrote many novels in the nineteenth century, was born and raised in", "Leo Tolstoy", "Russia"
-    ),
+    tr.Fact("{}, who wrote many novels in the nineteenth century, was born and raised in", "Leo Tolstoy", "Russia"),
 ]
 NOISE = tr.Noise(std=0.4, shared=True)
 
