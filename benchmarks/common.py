@@ -16,7 +16,6 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from agreement import traced
 from oracle import MODULES, Oracle
 
-SHARED = Path(__file__).parents[2] / "shared"
 QWEN = {"model_type": "qwen2", "vocab_size": 152064, "tie_word_embeddings": False}
 SHAPES = {
     "tiny": {"model_type": "qwen2", "vocab_size": 1000, "hidden_size": 64, "intermediate_size": 128}

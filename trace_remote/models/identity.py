@@ -27,7 +27,7 @@ def fingerprint(hf: Any) -> str:
             rows = data[:whole].view(torch.int32).view(-1, ROW_BYTES // 4)
             # Sums by row and by column also notice values that have only moved.
             sums = [rows.sum(axis, dtype=torch.int32).view(torch.uint8) for axis in (0, 1)]
-            digest.update(torch.cat([*sums, data[whole:]]).cpu().numpy())
+            digest.update(torch.cat([*sums, data[whole:]]).cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
