@@ -36,6 +36,15 @@ def server(monkeypatch):
     monkeypatch.setenv("NDIF_HOST", control.HOST)
 
 
+@pytest.fixture
+def new_jobs(monkeypatch, caplog):
+    """Counts the jobs sent, less those sent again: now and then the server's status writes race, and it loses one."""
+    caplog.set_level(logging.INFO, "trace_remote")
+    send, sent = jobs.Jobs.send, []
+    monkeypatch.setattr(jobs.Jobs, "send", lambda *args: sent.append(send(*args)))
+    return lambda: len(sent) - caplog.text.count("was lost")
+
+
 def assert_same(found, expected):
     assert set(found.data_vars) == set(expected.data_vars)
     for name in expected.data_vars:
@@ -50,7 +59,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("sandboxed", [False, True], ids=["trusted", "sandboxed"])
 @pytest.mark.parametrize("name", control.MODELS)
-def test_remote_equals_local(name, sandboxed, trained, monkeypatch):
+def test_remote_equals_local(name, sandboxed, trained, monkeypatch, new_jobs):
     monkeypatch.setenv("TRACE_REMOTE_SANDBOX", str(int(sandboxed)))
     here, there = trained(name), tr.load(name, remote=True)
     assert all(parameter.is_meta for parameter in there.hf.parameters())
@@ -66,7 +75,7 @@ def test_remote_equals_local(name, sandboxed, trained, monkeypatch):
         assert_same(found, experiment(here))
         assert (found.backend, found.attrs["dtype"], found.sandboxed) == ("ndif", "float32", json.dumps(sandboxed))
         assert "nnsight 0.8.0" in found.server_versions
-    assert there.server.jobs_sent <= 7
+    assert new_jobs() == 6  # layout, known facts, sigma, and one for each experiment
 
 
 def test_the_built_wheel_runs_a_study_with_no_weights(tmp_path, trained):
@@ -106,7 +115,7 @@ def noted_facts(store):
     return {piece[0] for path in store.rglob("*.job") for piece in json.loads(path.read_text())["content"]}
 
 
-def test_a_killed_client_collects_its_jobs(small_jobs, trained, tmp_path):
+def test_a_killed_client_collects_its_jobs(small_jobs, trained, tmp_path, new_jobs):
     model, facts = small_jobs
     noise = tr.Noise(std=0.4)
     script = (
@@ -121,9 +130,9 @@ def test_a_killed_client_collects_its_jobs(small_jobs, trained, tmp_path):
     stored = set(tr.open_store(tmp_path)["severing"].prompt.values)
     noted = noted_facts(tmp_path)
     assert noted - stored
-    before = model.server.jobs_sent
+    before = new_jobs()
     assert_same(tr.sever(model, facts, noise, tmp_path), tr.sever(trained(), facts, noise))
-    assert model.server.jobs_sent - before == 6 - len(stored | noted)
+    assert new_jobs() - before == 6 - len(stored | noted)
     # The kill can fall between storing a job's facts and forgetting the job.
     assert noted_facts(tmp_path) <= stored
 
@@ -170,15 +179,15 @@ def test_an_oversized_job_is_split_even_within_a_fact(trained, monkeypatch, capl
     assert caplog.text.count("in halves") == 3  # the job of both facts, then that of each
 
 
-def test_waiting_is_bounded_and_the_jobs_are_kept(small_jobs, tmp_path, monkeypatch):
+def test_waiting_is_bounded_and_the_jobs_are_kept(small_jobs, tmp_path, monkeypatch, new_jobs):
     model, facts = small_jobs
     monkeypatch.setenv("TRACE_REMOTE_WAIT_MINUTES", "0")
     with pytest.raises(tr.TraceError, match="run the same command later"):
         tr.sever(model, facts[:2], tr.Noise(std=0.4), tmp_path)
     monkeypatch.delenv("TRACE_REMOTE_WAIT_MINUTES")
-    before = model.server.jobs_sent
+    before = new_jobs()
     assert tr.sever(model, facts[:2], tr.Noise(std=0.4), tmp_path).p_clean.notnull().all()
-    assert model.server.jobs_sent == before
+    assert new_jobs() == before
 
 
 def test_check_shows_what_is_served(capsys):

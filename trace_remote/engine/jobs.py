@@ -116,6 +116,7 @@ class Jobs:
             time.sleep(min(5, 0.1 + (now - started) / 50))
 
     def _send_probe(self) -> None:
+        """A restarted server forgets its queue, and a late "queued" can overwrite a job's true status."""
         # A probe can be lost too, but a long queue must not fill up with them.
         if self._probe is None or time.time() - self._probe.sent > 30 * STALL_SECONDS:
             self._probe = Job(self._patiently(self.server.submit, self.model_key, self.empty_job()), None, time.time())

@@ -33,6 +33,8 @@ MOST_LOSSES = 5
 GPU_WORKING_BYTES = 2**32
 """A shared server allows a model little beyond its weights."""
 
+_LOST = "An NDIF job was lost: sending it again."
+
 Piece = tuple[str, int, int]
 """A case's label, and a range of its branches: all of them, unless one fact alone is too much for a job."""
 
@@ -99,6 +101,7 @@ class RemoteModel(Model):
                 return job.result[0]
             if not _was_lost(job):
                 break
+            log.info(_LOST)
         raise self._failure(job)
 
     def answer(
@@ -132,7 +135,7 @@ class RemoteModel(Model):
                     losses += 1
                     if losses > MOST_LOSSES * IN_FLIGHT:
                         raise self._failure(job)
-                    log.info("An NDIF job was lost: sending it again.")
+                    log.info(_LOST)
                     again.extend([pieces] if pieces else [])
                 elif pieces:
                     again.extendleft(self._smaller(job, pieces))
