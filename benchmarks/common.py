@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 import trace_remote as tr
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import edit_oracle  # noqa: F401 (for the benchmarks)
 from agreement import traced
 from oracle import MODULES, Oracle
 

@@ -111,7 +111,7 @@ def oracle_answer(oracle, case, branch):
 def test_any_branches_in_passes_of_any_size(tiny, cases, path, tokens, row):
     budget = {"base": tokens, "block": tokens, "head": tokens, "row": row, "narrow_below": 1.0}
     oracle = families.oracle_of("llama", tiny.hf)
-    for case, answer in zip(cases, tiny.call(run_job, tiny.layout, path, budget, cases), strict=True):
+    for case, answer in zip(cases, tiny.call(run_job, tiny.layout, budget, path, cases), strict=True):
         close(answer["p"], [oracle_answer(oracle, case, branch) for branch in case["branches"]])
 
 

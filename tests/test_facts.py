@@ -1,6 +1,6 @@
-"""Facts: their spans in text and in tokens, and the files that they come from."""
+"""Facts: their spans in text and in tokens."""
 
-import json
+import copy
 
 import families
 import pytest
@@ -11,21 +11,11 @@ import trace_remote as tr
 from trace_remote.models.tokens import Tokens
 
 TOKENIZERS = [("byte_level", False), ("sentencepiece", False), ("sentencepiece", True)]
-EXPECTED = [
-    tr.Fact("{} is in", "Łódź", "Poland", "country"),
-    tr.Fact("{}, a novel by", "1984", "George Orwell", "author"),
-    tr.Fact("{} is the code of", "NA", "Namibia", "code"),
-]
-CSV = 'prompt,subject,object,relation\n{} is in,Łódź,Poland,country\n"{}, a novel by",1984,George Orwell,author\n{} is the code of,NA,Namibia,code\n'  # fmt: skip # noqa: E501
-RECORDS = [
-    {"prompt": fact.prompt, "subject": fact.subject, "object": fact.object, "relation": fact.relation}
-    for fact in EXPECTED
-]
 
 
-def pieces(tokenizer, fact, bos=None):
+def pieces(tokenizer, fact, bos=None, chat=False):
     """The decoded subject, prompt and object."""
-    encoding = Tokens(tokenizer, bos, 1024).encode(fact.text, len(fact.prompt), fact.subject_span)
+    encoding = Tokens(tokenizer, bos, 1024, chat).encode(fact.text, len(fact.prompt), fact.subject_span)
     subject = encoding.prompt[encoding.subject_start : encoding.subject_end]
     return [tokenizer.decode(ids) for ids in (subject, encoding.prompt, encoding.object)]
 
@@ -101,83 +91,43 @@ def test_spans_in_any_text(kind, bos, before, subject, after, answer):
 @pytest.mark.parametrize("adds_bos", [False, True])
 @pytest.mark.parametrize("bos", [None, False, True])
 def test_there_is_at_most_one_bos(adds_bos, bos):
-    subject, prompt, answer = pieces(families.tokenizer(bos=adds_bos), EXPECTED[0], bos)
+    subject, prompt, answer = pieces(families.tokenizer(bos=adds_bos), tr.Fact("{} is in", "Łódź", "Poland"), bos)
     assert prompt.count("<s>") == (adds_bos if bos is None else bos)
     assert "<s>" not in subject + answer
     typed = tr.Fact("<s>{} is in", "Łódź", "Poland")
     assert pieces(families.tokenizer(bos=adds_bos), typed, bos)[1].count("<s>") == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.csv", CSV),
-        ("a.csv", CSV.replace("is in", "is\xa0in").replace("ó", "o\u0301")),
-        ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
-        (
-            "a.csv",
-            "My facts\n\n" + CSV.replace("prompt,subject", " Prompt , SUBJECT").replace("country\n", "country\n,,,\n"),
-        ),
-        ("a.csv", CSV.replace(",", ";").replace("}; ", "}, ")),
-        ("a.tsv", CSV.replace(",", "\t").replace("}\t ", "}, ")),
-        ("a.json", json.dumps(RECORDS).replace('"1984"', "1984")),
-        ("a.jsonl", "\ufeff" + "\n\n".join(map(json.dumps, RECORDS))),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content.encode())
-    assert tr.read_facts(tmp_path / name) == EXPECTED
+TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }} {{ strftime_now('%Y') }}] {{ m.content | trim }}\n{% endfor %}[reply]{{ '\n' }}"  # fmt: skip # noqa: E501
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "cause"),
-    [
-        ("a.csv", CSV.replace("Namibia", "").encode(), r"a.csv, line 4: It has no object"),
-        ("a.csv", CSV.replace('"', "").encode(), r"line 3, has more cells"),
-        ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
-        ("a.csv", b"a,b,c\n1,2,3\n", "no header"),
-        ("a.json", b'[{"prompt": "A is", "subject": "B", "object": "c"}]', "record 1: The subject 'B'"),
-        ("a.json", b"[1]", "not a record"),
-        ("a.json", b"[]", "holds no facts"),
-        ("a.json", b"[" * 100_000, "nested too deeply"),
-        ("a.jsonl", b'{"prompt": "A is", "subject": "A", "object": "c"}\n{oops', "line 2, is not valid JSON"),
-        ("a.pkl", b"", "format"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_file_is_named_with_its_row(tmp_path, name, content, cause):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(tr.TraceError, match=cause):
-        tr.read_facts(tmp_path / name)
+@pytest.mark.parametrize(("kind", "bos"), TOKENIZERS)
+@given(before=st.lists(words, max_size=1), subject=words, answer=words, end=st.sampled_from(["is", "is?"]))
+def test_spans_inside_a_chat_template(kind, bos, before, subject, answer, end):
+    tokenizer = copy.copy(families.tokenizer(kind, bos))
+    tokenizer.chat_template = TEMPLATE
+    fact = tr.Fact(" ".join([*before, "{}", end]), subject, answer)
+    assume("<s>" not in fact.text and "?" not in answer)
+    found_subject, prompt, found_object = pieces(tokenizer, fact, chat=True)
+    assert (found_subject.strip(), found_object.strip()) == (subject, answer)
+    assert prompt.count("<s>") == 1
+    turns = f"{fact.prompt}\n[reply]\n" if end == "is?" else f"Tell me a fact.\n[reply]\n{fact.prompt}"
+    assert prompt.endswith(f"[user 2025] {turns}")
 
 
-@pytest.mark.parametrize(
-    ("name", "count", "index", "text"),
-    [
-        ("known_1000.json", 1209, 0, "Vinson Massif is located in the continent of Antarctica"),
-        ("counterfact.json", 1691, 0, "Ferrari F40, developed by Ferrari"),
-        ("formats/easyedit_counterfact.json", 40, 0, "BBC One, by BBC"),
-        ("formats/knowedit_zsre.json", 40, 0, "Which family does Epaspidoceras belong to? Aspidoceratidae"),
-        ("formats/mend_zsre.json", 40, 0, "What is the product made by UniFirst? uniform"),
-        ("formats/relations_country_capital_city.json", 24, 3, "The capital city of Brazil is Brasília"),
-    ],
-)
-def test_public_sets_need_no_options(shared, name, count, index, text):
-    facts = tr.read_facts(shared / "data" / name)
-    assert (len(facts), facts[index].text) == (count, text)
-
-
-def test_every_bundled_subject_has_a_paragraph():
-    facts = tr.read_facts("builtin")
-    assert len({fact.id for fact in facts}) == 300
-    assert all(tr.read_corpus("builtin").about(fact.subject for fact in facts).values())
-
-
-def test_a_corpus_gives_the_best_paragraphs_that_hold_the_subject(tmp_path):
-    rows = [{"text": "Indiana has corn."}, {"title": "India", "text": "A country."}, {"text": "St . Louis , Missouri"}]
-    rows += [{"text": "Rome " + "filler " * length} for length in range(1500, 0, -1)] + [{"text": "我爱东京的秋天"}]
-    (tmp_path / "c.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    found = tr.read_corpus(tmp_path / "c.jsonl").about(["India", "St. Louis", "Rome", "Peru", "东京"])
-    assert [found[name] for name in ("India", "St. Louis", "Peru")] == [["A country."], ["St . Louis , Missouri"], []]
-    assert [text.count("filler") for text in found["Rome"]] == list(range(1, 101))
-    assert len(found["东京"]) == 1
+def test_an_instruction_tuned_model_is_traced_in_its_template(trained, tmp_path):
+    plain = trained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    chatting = tr.load(plain.hf, tokenizer=plain.tokenizer, name=plain.name, chat=True)
+    question = tr.Fact("What is the capital of {}?", "France", "The capital of France is Paris")
+    facts = [question, tr.Fact("The capital of {} is", "Japan", "Tokyo")]
+    assert tr.known(chatting, facts, None, store=tmp_path) == facts
+    found = tr.knockout(chatting, question, top=1).isel(model=0, prompt=0)
+    turn = [{"role": "user", "content": question.prompt}]
+    assert "".join(found.tokens.values) == plain.tokenizer.apply_chat_template(
+        turn, tokenize=False, add_generation_prompt=True
+    )
+    assert list(found.tokens.values[int(found.subject_start) : int(found.subject_end)]) == [" France"]
+    tr.known(plain, facts, None, store=tmp_path)
+    assert len(tr.open_store(tmp_path).runs) == 2
+    with pytest.raises(tr.TraceError, match="no chat template"):
+        tr.load(families.build("llama"), tokenizer=families.tokenizer(), chat=True)

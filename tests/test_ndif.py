@@ -12,6 +12,7 @@ from pathlib import Path
 import nnsight
 import numpy as np
 import pytest
+import xarray as xr
 from ndif_server import control
 
 import trace_remote as tr
@@ -63,7 +64,7 @@ def test_remote_equals_local(name, sandboxed, trained, monkeypatch, new_jobs):
     monkeypatch.setenv("TRACE_REMOTE_SANDBOX", str(int(sandboxed)))
     here, there = trained(name), tr.load(name, remote=True)
     assert all(parameter.is_meta for parameter in there.hf.parameters())
-    assert (there.path, there.layout) == ("packed", here.layout)
+    assert (there.path, there.layout) == ("packed", here.layout | ({"cache": ""} if sandboxed else {}))
     assert tr.known(there, tr.read_facts("builtin")[:20], n=5) == tr.known(here, tr.read_facts("builtin")[:20], n=5)
     positions = "all" if name == GPT2 else "subject_last"
     for experiment in (
@@ -161,10 +162,10 @@ def too_big_above(branches, message):
     """A job that fails on the server as an oversized one would. It travels by value."""
     run_job = remote.run_job
 
-    def limited(model, layout, path, budget, cases):
+    def limited(model, layout, budget, path, cases):
         if sum(len(case["branches"]) for case in cases) > branches:
             raise RuntimeError(message)
-        return run_job(model, layout, path, budget, cases)
+        return run_job(model, layout, budget, path, cases)
 
     return limited
 
@@ -233,3 +234,30 @@ def test_no_key_and_a_wrong_key(monkeypatch, capsys):
 def test_a_version_mismatch(monkeypatch, capsys):
     with stricter_api(monkeypatch, NDIF_MIN_NNSIGHT_VERSION="99"):
         assert "--upgrade nnsight" in one_line(capsys, GPT2)
+
+
+def test_edits_are_made_on_a_trusted_server_and_applied_in_a_sandbox(trained, tmp_path, monkeypatch, new_jobs):
+    monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3, 3, 6))
+    monkeypatch.setattr("trace_remote.editing.evaluation.TEXT_TOKENS", 14)
+    monkeypatch.setenv("TRACE_REMOTE_CACHE", str(tmp_path))
+    request, settings = tr.read_edits("builtin")[0], {"layer": 4, "strength": 4, "tokens": 400}
+    here, trusted = trained(), tr.load(GPT2, remote=True)
+    edit, made_there = (tr.edit(model, request, **settings) for model in (here, trusted))
+    for ours, theirs in zip(*edit.changes.values(), *made_there.changes.values(), strict=True):
+        assert (ours - theirs).norm() < 0.02 * ours.norm()
+    assert tr.evaluate(here, request, False, edit=made_there).greedy.values[1, 0] == request.object
+    assert tr.edit(trusted, request, "ft", layer=9, strength=2).failed == []
+
+    monkeypatch.setenv("TRACE_REMOTE_SANDBOX", "1")
+    sandboxed = tr.load(GPT2, remote=True)
+    sent = new_jobs()
+    with pytest.raises(tr.TraceError, match="sandbox, which has no gradients"):
+        tr.edit(sandboxed, request)
+    with pytest.raises(tr.TraceError, match="another model"):
+        tr.load_edit(Path(__file__).parent / "edits" / "format-1.safetensors").apply(sandboxed)
+    assert new_jobs() == sent
+    # The unedited scores come last, and show that nothing was left on the server.
+    found, expected = (tr.evaluate(model, request, edit=edit) for model in (sandboxed, here))
+    xr.testing.assert_allclose(found.drop_vars("metadata"), expected.drop_vars("metadata"), atol=1e-3)
+    with edit.applied(sandboxed), edit.applied(here):
+        assert_same(*(tr.sever(model, request, tr.Noise(std=0.4, samples=2)) for model in (sandboxed, here)))

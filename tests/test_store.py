@@ -1,7 +1,10 @@
 """The store: what is in its files, resuming, and keeping runs apart."""
 
 import json
+import resource
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import families
@@ -22,9 +25,9 @@ def computed(monkeypatch):
     """One fact a job; lists the jobs' token ids."""
     jobs, run_job = [], local.run_job
 
-    def noting(model, layout, path, budget, cases):
+    def noting(model, layout, budget, path, cases):
         jobs.extend(case["ids"] for case in cases)
-        return run_job(model, layout, path, budget, cases)
+        return run_job(model, layout, budget, path, cases)
 
     monkeypatch.setattr(local, "JOB_SECONDS", 0)
     monkeypatch.setattr(local, "run_job", noting)
@@ -205,3 +208,39 @@ def test_known_records_what_it_skipped_and_why(tiny, tiny_facts, tmp_path, caplo
     assert "knows only 3 of the 5 facts, not the 10" in caplog.text
     with pytest.raises(tr.TraceError, match="knows 0 of the 2 facts"):
         tr.known(tiny, [wrong, too_long])
+
+
+def test_a_full_disk_loses_only_the_fact_in_hand(tiny, tiny_facts, tmp_path, computed):
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_disk(name, done, total):
+        if done == 2:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (6000, limit[1]))
+
+    try:
+        with pytest.raises(tr.TraceError, match="free space"):
+            tr.sever(tiny, tiny_facts[:4], store=tmp_path, progress=fill_disk)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    assert tr.open_store(tmp_path)["severing"].sizes["prompt"] == 2
+    resumed = tr.sever(tiny, tiny_facts[:4], store=tmp_path)
+    assert len(computed) == 5
+    assert_same(resumed, tr.sever(tiny, tiny_facts[:4]))
+
+
+def test_kills_at_random_moments_while_two_runs_share_a_store(tmp_path):
+    script = Path(__file__).parents[1] / "benchmarks" / "kills.py"
+    done = subprocess.run([sys.executable, script, "--kills", "6", "--facts", "8"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "equal to an unbroken run" in done.stdout
+
+
+def test_an_interrupted_choice_of_facts_keeps_what_it_has_seen(tiny, tiny_facts, tmp_path, computed):
+    def interrupt(name, done, total):
+        if done == 5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tr.known(tiny, tiny_facts, 8, store=tmp_path, progress=interrupt)
+    assert tr.known(tiny, tiny_facts, 8, store=tmp_path) == tiny_facts[:8]
+    assert len(computed) == 9

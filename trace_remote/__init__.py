@@ -1,4 +1,4 @@
-"""See where a language model recalls a fact.
+"""See where a language model recalls a fact, and edit it.
 
 Names are imported when first used, so that reading results never waits for torch.
 """
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trace_remote import analysis, report
+    from trace_remote.editing.edit import Edit, load_edit
+    from trace_remote.editing.editor import Editor
     from trace_remote.engine.loading import load
     from trace_remote.engine.model import Model
     from trace_remote.engine.server import Server
@@ -20,14 +22,19 @@ if TYPE_CHECKING:
     from trace_remote.experiments.severing import Severing
     from trace_remote.facts.corpus import Corpus, read_corpus
     from trace_remote.facts.fact import Fact
-    from trace_remote.facts.reading import read_facts
+    from trace_remote.facts.reading import read_edits, read_facts, read_paraphrases
+    from trace_remote.facts.request import EditRequest
     from trace_remote.runs.api import knockout, restore, sever
     from trace_remote.runs.check import Check, check
+    from trace_remote.runs.edits import consistency, edit, evaluate
     from trace_remote.runs.known import known, own_answer
     from trace_remote.runs.study import Shard, Study, study
     from trace_remote.store.catalog import Store, open_store
+    from trace_remote.store.schema import join_models
 
 _HOMES = {
+    "editing.edit": ("Edit", "load_edit"),
+    "editing.editor": ("Editor",),
     "engine.loading": ("load",),
     "engine.model": ("Model",),
     "engine.server": ("Server",),
@@ -38,17 +45,21 @@ _HOMES = {
     "experiments.severing": ("Severing",),
     "facts.corpus": ("Corpus", "read_corpus"),
     "facts.fact": ("Fact",),
-    "facts.reading": ("read_facts",),
+    "facts.reading": ("read_edits", "read_facts", "read_paraphrases"),
+    "facts.request": ("EditRequest",),
     "runs.api": ("knockout", "restore", "sever"),
     "runs.check": ("Check", "check"),
+    "runs.edits": ("consistency", "edit", "evaluate"),
     "runs.known": ("known", "own_answer"),
     "runs.study": ("Shard", "Study", "study"),
     "store.catalog": ("Store", "open_store"),
+    "store.schema": ("join_models",),
 }
 __all__ = [
-    "Check", "Corpus", "Fact", "Knockout", "Model", "Noise", "Restoration", "Server", "Severing", "Shard", "Store",
-    "Study", "TraceError", "analysis", "check", "knockout", "known", "load", "open_store", "own_answer", "read_corpus",
-    "read_facts", "report", "restore", "sever", "study",
+    "Check", "Corpus", "Edit", "EditRequest", "Editor", "Fact", "Knockout", "Model", "Noise", "Restoration", "Server",
+    "Severing", "Shard", "Store", "Study", "TraceError", "analysis", "check", "consistency", "edit", "evaluate",
+    "join_models", "knockout", "known", "load", "load_edit", "open_store", "own_answer", "read_corpus", "read_edits",
+    "read_facts", "read_paraphrases", "report", "restore", "sever", "study",
 ]  # fmt: skip
 
 

@@ -1,8 +1,12 @@
-"""The one exception that means "you can fix this"; anything else is a bug."""
+"""The exception that means "you can fix this"; anything else is a bug."""
 
 
 class TraceError(ValueError):
     """A mistake or a limit. Its message is one line that gives the cause and the remedy."""
+
+
+class UnreachableError(TraceError):
+    """A service did not answer. What needed it can be done later."""
 
 
 def first_line(error: BaseException) -> str:

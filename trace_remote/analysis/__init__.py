@@ -1,5 +1,7 @@
 """Numbers from stored results: xarray in, xarray out, and no language model."""
 
+from trace_remote.analysis.consistency import consistency_scores, inconsistent_facts
+from trace_remote.analysis.edits import edit_scores
 from trace_remote.analysis.objects import objects_rate
 from trace_remote.analysis.restoration import ROLES, aie, effects, gini, role_effects, weakly_corrupted
 from trace_remote.analysis.severing import drop_rate, severed_aie
@@ -8,9 +10,12 @@ from trace_remote.analysis.words import similarity
 __all__ = [
     "ROLES",
     "aie",
+    "consistency_scores",
     "drop_rate",
+    "edit_scores",
     "effects",
     "gini",
+    "inconsistent_facts",
     "objects_rate",
     "role_effects",
     "severed_aie",

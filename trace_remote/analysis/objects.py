@@ -12,10 +12,13 @@ import xarray as xr
 from trace_remote.analysis.intervals import by_model, require, summarise
 from trace_remote.analysis.words import content_words, embed, token_word
 from trace_remote.errors import TraceError
-from trace_remote.facts.bundled import BUILTIN
-from trace_remote.facts.corpus import Corpus, read_corpus
+from trace_remote.facts.corpus import Corpus, default_corpus, read_corpus
 
 FACTS_AT_ONCE = 50
+
+
+class NoCorpusError(TraceError):
+    pass
 
 
 def objects_rate(
@@ -25,14 +28,15 @@ def objects_rate(
 
     Gives `objects_rate` with its 95% interval `low` to `high`, and `exact_rate`, by module and first blocked layer;
     both rates of the unblocked run, as `..._clean`; and `n_subjects` and `n_missing`. A subject that the corpus does
-    not mention is missing, and left out of the means. The bundled facts need no `corpus`.
+    not mention is missing, and left out of the means. The bundled facts have a corpus of their own, and for
+    "known_1000" and "counterfact", read by name, it is Wikipedia.
     """
     require(knockout, "top_tokens", "knockout", "rank")
     if k < 1 or not 0 < threshold <= 1:
         raise TraceError(f"k is {k} and the threshold {threshold}: give k of 1 or more, and a threshold in (0, 1].")
-    if corpus is None and not (knockout.source == BUILTIN).all():
-        raise TraceError("These facts have no bundled paragraphs: pass a corpus (--corpus FILE) about their subjects.")
-    corpus = read_corpus(corpus or BUILTIN)
+    corpus = default_corpus(knockout.source.values.ravel()) if corpus is None else read_corpus(corpus)
+    if corpus is None:
+        raise NoCorpusError("These facts have no corpus: name a file of paragraphs or 'wikipedia' with --corpus.")
     paragraphs = corpus.about(set(knockout.subject.values.ravel()))
     matcher = _Matcher({subject: content_words(texts) for subject, texts in paragraphs.items()}, k, threshold)
 

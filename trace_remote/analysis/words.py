@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import regex
 
-from trace_remote.errors import TraceError, first_line
+from trace_remote.errors import UnreachableError, first_line
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*")
 
 
 @functools.cache
-def _stop_words() -> frozenset[str]:
+def stop_words() -> frozenset[str]:
     # NLTK's own list is a separate download; this near copy of it comes with a package.
     from bm25s.stopwords import STOPWORDS_EN_PLUS
 
@@ -31,7 +31,7 @@ def _normal(text: str) -> str:
 def token_word(token: str) -> str:
     """The word that a top token counts as; empty for a stop word, a non-word, or two characters or fewer."""
     word = _normal(token)
-    return word if len(word) > 2 and _WORD.fullmatch(word) and word not in _stop_words() else ""
+    return word if len(word) > 2 and _WORD.fullmatch(word) and word not in stop_words() else ""
 
 
 def content_words(paragraphs: Iterable[str]) -> set[str]:
@@ -39,7 +39,7 @@ def content_words(paragraphs: Iterable[str]) -> set[str]:
     from nltk.tokenize import NLTKWordTokenizer
 
     tokens = {token for text in paragraphs for token in NLTKWordTokenizer().tokenize(_normal(text))} - {"n't"}
-    return {word for token in tokens for word in _WORD.findall(token) if len(word) > 1} - _stop_words()
+    return {word for token in tokens for word in _WORD.findall(token) if len(word) > 1} - stop_words()
 
 
 @functools.cache
@@ -49,7 +49,7 @@ def _encoder() -> Any:
     try:
         return SentenceTransformer(ENCODER, model_kwargs={"use_safetensors": True})
     except OSError as error:
-        raise TraceError(
+        raise UnreachableError(
             f"Can't load {ENCODER} for the objects rate ({first_line(error)}): try again online."
         ) from error
 

@@ -45,6 +45,53 @@ def _model_options(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="let the checkpoint's own Python code run")
 
 
+def _use_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the model's state").add_argument
+    add("--chat", action="store_true", help="put prompts in the model's chat template")
+    add("--edit", dest="edits", action="append", metavar="FILE", help="apply this edit; repeat it to stack several")
+
+
+def _reading_options(parser: argparse.ArgumentParser, default: str = argparse.SUPPRESS, note: str = "") -> None:
+    add = parser.add_argument_group("facts").add_argument
+    kinds = "JSON, JSON Lines, CSV, TSV, xlsx or Parquet; or builtin, known_1000 or counterfact"
+    add("--facts", default=default, metavar="FILE", help=f"{kinds} ({note or f'default: {default}'})")
+    add("--column", dest="columns", type=_pair, action="append", metavar="FIELD=NAME", help="as in prompt=question")
+    add("--sheet", metavar="NAME", help="which sheet of a workbook")
+    add("--skip-bad", action="store_true", help="name bad rows and go on without them")
+
+
+def _editor_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("editor").add_argument
+    add("--in", dest="edited_module", choices=["mlp", "attn"], help="whose output matrix to change (default: mlp)")
+    add("--layer", type=int, help="default: chosen by a short sweep, once for each model")
+    add("--strength", type=float, help="default: likewise")
+    add("--statistics", metavar="FILE", help="a corpus for the key statistics (default: the model's own text)")
+    add("--tokens", type=_count, help="how much of it (default: 8 for each dimension of a key)")
+    add("--key", choices=["fitted", "mean", "prompt"], help="ROME's variant (default: fitted)")
+    add("--no-check", dest="check", action="store_false", help="keep the first try, whatever it does")
+
+
+def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.ArgumentParser) -> None:
+    methods = ["rome", "memit", "ft", "ft-l"]
+    edit.add_argument("prompt", nargs="?", default=None, metavar="PROMPT", help="{} may stand for the subject")
+    edit.add_argument("--subject")
+    edit.add_argument("--new", metavar="OBJECT", help="what the model should say")
+    edit.add_argument("--old", metavar="OBJECT", help="the true object, for the record")
+    edit.add_argument("--method", choices=methods, default="rome", help="default: rome")
+    edit.add_argument("-n", type=_count, help="only the file's first requests (default: all)")
+    edit.add_argument("--out", metavar="FILE", help="default: METHOD-CHECKSUM.safetensors")
+    edit.add_argument("--export", metavar="DIR", help="also save the edited model as an ordinary checkpoint")
+    _reading_options(edit, note="edit requests, in the place of a prompt")
+    add = evaluate.add_argument
+    add("--method", dest="methods", choices=methods, nargs="+", help="edit, score and undo each request in turn")
+    add("--batch", type=_count, help="edit this many requests at once (default: 1)")
+    add("--generate", action=argparse.BooleanOptionalAction, default=True, help="sample text for fluency (slow)")
+    add("--corpus", metavar="FILE", help="paragraphs about the new objects, or wikipedia, for RS")
+    add("--out", metavar="DIR", help="for the report (default: STORE/evaluation-report)")
+    for parser in (edit, evaluate):
+        _editor_options(parser)
+
+
 def _noise_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("noise").add_argument
     add("--noise", dest="std", type=float, help="its std (default: 3 sigma of the embeddings)")
@@ -55,14 +102,14 @@ def _noise_options(parser: argparse.ArgumentParser) -> None:
 
 def _report_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("report").add_argument
-    add("--corpus", metavar="FILE", help="JSON Lines of paragraphs for the objects rate (bundled facts have their own)")
+    add("--corpus", metavar="FILE", help="paragraphs for the objects rate (JSON Lines, Parquet, text), or wikipedia")
     add("--out", metavar="DIR", help="default: STORE/report")
     add("-k", type=_count, help="top tokens that count towards the objects rate (default: 50)")
     add("--threshold", type=_cosine, help="cosine similarity that counts as a match (default: 0.7)")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="trace-remote", description="See where a language model recalls a fact.")
+    parser = _Parser(prog="trace-remote", description="See where a language model recalls a fact, and edit it.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -75,28 +122,38 @@ def build_parser() -> argparse.ArgumentParser:
     knockout = command("knockout", "zero attention or the MLP and keep the top tokens")
     report = command("report", "write figures and an HTML page from stored results")
     listing = command("list", "show the runs in a store")
+    export = command("export", "write stored results as one tidy CSV file or one netCDF file")
+    edit = command("edit", "change facts, check the change, and save it as a small file")
+    evaluate = command("evaluate", "score a model, an edit or an editing method as CounterFact does")
+    consistency = command("consistency", "see whether a model gives one answer to all the wordings of a fact")
     check = command("check", "show a model's layout and a study's cost, without downloading its weights")
 
     for run in (study, restore, sever, knockout):
         run.add_argument("models", nargs="+", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
-        run.add_argument(
-            "--facts", default="builtin", metavar="FILE", help="JSON, JSON Lines, CSV or TSV (default: builtin)"
-        )
         run.add_argument("--shard", metavar="I/N", help="do only this share of the facts")
-    trace.add_argument("model", metavar="MODEL")
+    for single in (trace, edit, evaluate, consistency):
+        single.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+    for reading in (study, restore, sever, knockout, evaluate, consistency):
+        _reading_options(reading, "builtin")
+    _editing_commands(edit, evaluate)
+    for scoring in (evaluate, consistency):
+        scoring.add_argument("-n", type=_count, default=100, help="how many of the file's facts (default: 100)")
+    export.add_argument("file", metavar="FILE", help="a name that ends in .csv or .nc")
+    export.add_argument("--experiment", dest="experiments", action="append", metavar="NAME", help="default: all")
+    export.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     trace.add_argument("prompt", metavar="PROMPT", help="the text before the object; {} may stand for the subject")
     trace.add_argument("--subject", required=True)
     trace.add_argument("--object", help="default: the model's own answer")
     check.add_argument("model", nargs="?", default=None, metavar="MODEL")
     for counted in (study, restore, sever, knockout, check):
         counted.add_argument("-n", type=_count, default=100, help="how many known facts (default: 100)")
-    for stored in (study, restore, sever, knockout, report, listing):
+    for stored in (study, restore, sever, knockout, report, listing, export, evaluate, consistency):
         stored.add_argument("--store", default="store", metavar="DIR", help="default: store")
-    for reader in (report, listing):
+    for reader in (report, listing, export):
         reader.add_argument(
             "--where", type=_pair, action="append", metavar="NAME=VALUE", help="choose by model, run or setting"
         )
-    report.add_argument("--facts", metavar="FILE", help="only these facts (default: all that are stored)")
+    _reading_options(report, note="only these; default: all that are stored")
 
     for restoring in (study, trace, restore):
         restoring.add_argument("--window", type=int, help="layers of attention or MLP restored together (default: 10)")
@@ -110,8 +167,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     for noisy in (study, trace, restore, sever):
         _noise_options(noisy)
-    for loading in (study, trace, restore, sever, knockout, check):
+    for loading in (study, trace, restore, sever, knockout, edit, evaluate, consistency, check):
         _model_options(loading)
+        if loading is not check:
+            _use_options(loading)
     for reporting in (study, report):
         _report_options(reporting)
     return parser

@@ -9,40 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import trace_remote as tr
-from trace_remote.cli import console, views
-
-
-def _given(args: Namespace, *names: str) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in names if hasattr(args, name)}
-
-
-def _model_options(args: Namespace) -> dict[str, Any]:
-    options = _given(args, "revision", "dtype", "quantize", "device_map", "remote", "bos", "trust_remote_code")
-    return options | {"modules": dict(getattr(args, "modules", []))}
+from trace_remote.cli import console, editing, inputs, views
 
 
 def _noise(args: Namespace) -> tr.Noise:
-    return tr.Noise(**_given(args, "std", "samples", "seed", "shared"))
+    return tr.Noise(**inputs.given(args, "std", "samples", "seed", "shared"))
 
 
 def _restoration(args: Namespace) -> tr.Restoration:
-    return tr.Restoration(noise=_noise(args), **_given(args, "positions", "window", "direct"))
-
-
-def _corpus(args: Namespace) -> tr.Corpus | None:
-    return tr.read_corpus(args.corpus) if hasattr(args, "corpus") else None
+    return tr.Restoration(noise=_noise(args), **inputs.given(args, "positions", "window", "direct"))
 
 
 def _run(args: Namespace, experiments: list[Any], finish: Callable[[tr.Store], None]) -> int:
     """Take each model through the experiments. One that fails does not cost the others their turn."""
-    facts = tr.read_facts(args.facts)
+    facts, edits = inputs.read(args, tr.read_facts), inputs.edits(args)
     shard = tr.Shard.parse(getattr(args, "shard", None))
     results, status = tr.Store({}), 0
     finished = True
     for name in dict.fromkeys(args.models):
         try:
-            model = tr.load(name, **_model_options(args))
-            console.say(f"{model.name}: {model.layers} layers, {model.layout['dtype']}, {model.path} path")
+            model = inputs.load(args, name, edits)
             with console.progress_bars() as progress:
                 done = tr.study(
                     model, facts, args.n, args.store, experiments=experiments, shard=shard, progress=progress
@@ -65,7 +51,7 @@ def _run(args: Namespace, experiments: list[Any], finish: Callable[[tr.Store], N
 def _write_report(args: Namespace, results: tr.Store, corpus: tr.Corpus | None) -> None:
     folder = Path(getattr(args, "out", None) or Path(args.store) / "report")
     console.say("Writing the report")
-    page = tr.report.write(results, folder, corpus, **_given(args, "k", "threshold"))
+    page = tr.report.write(results, folder, corpus, **inputs.given(args, "k", "threshold"))
     console.out.print(f"Report: {page}", soft_wrap=True)
 
 
@@ -76,7 +62,7 @@ def _show_files(results: tr.Store) -> None:
 
 
 def study(args: Namespace) -> int:
-    corpus = _corpus(args)
+    corpus = inputs.corpus(args)
     experiments = [_restoration(args), tr.Severing(_noise(args)), tr.Knockout()]
     return _run(args, experiments, lambda results: _write_report(args, results, corpus))
 
@@ -90,13 +76,13 @@ def sever(args: Namespace) -> int:
 
 
 def knockout(args: Namespace) -> int:
-    return _run(args, [tr.Knockout(**_given(args, "span", "positions", "readout"))], _show_files)
+    return _run(args, [tr.Knockout(**inputs.given(args, "span", "positions", "readout"))], _show_files)
 
 
 def trace(args: Namespace) -> int:
     fact = tr.Fact(args.prompt, args.subject, getattr(args, "object", "?"))
     settings = _restoration(args)
-    model = tr.load(args.model, **_model_options(args))
+    model = inputs.load(args, args.model, inputs.edits(args))
     if not hasattr(args, "object"):
         fact = tr.own_answer(model, args.prompt, args.subject)
     with console.err.status("Tracing"):
@@ -105,28 +91,27 @@ def trace(args: Namespace) -> int:
     return 0
 
 
-def _open(args: Namespace) -> tr.Store:
-    where: dict[str, list[str]] = {}
-    for name, value in getattr(args, "where", []):
-        where.setdefault(name, []).append(value)
-    return tr.open_store(args.store, **where)
-
-
 def report(args: Namespace) -> int:
-    results = _open(args)
+    results = inputs.store(args)
     if hasattr(args, "facts"):
-        results = results.only([fact.id for fact in tr.read_facts(args.facts)])
-    _write_report(args, results, _corpus(args))
+        results = results.only([fact.id for fact in inputs.read(args, tr.read_facts)])
+    _write_report(args, results, inputs.corpus(args))
     return 0
 
 
 def list_runs(args: Namespace) -> int:
-    views.show_runs(_open(args))
+    views.show_runs(inputs.store(args))
+    return 0
+
+
+def export(args: Namespace) -> int:
+    path = inputs.store(args).export(args.file, **inputs.given(args, "experiments", "overwrite"))
+    console.out.print(f"Exported: {path}", soft_wrap=True)
     return 0
 
 
 def check(args: Namespace) -> int:
-    options = _model_options(args)
+    options = inputs.model_options(args)
     remote = options.pop("remote", False)
     if not remote and not args.model:
         raise tr.TraceError("There is nothing to check: name a model, or add --remote to check the NDIF server.")
@@ -148,5 +133,9 @@ BY_NAME = {
     "knockout": knockout,
     "report": report,
     "list": list_runs,
+    "export": export,
     "check": check,
+    "edit": editing.edit,
+    "evaluate": editing.evaluate,
+    "consistency": editing.consistency,
 }

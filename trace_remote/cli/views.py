@@ -11,6 +11,9 @@ import trace_remote as tr
 from trace_remote.cli.console import duration, out, say
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    import pandas as pd
     import xarray as xr
 
 SHADES = " ·░▒▓█"
@@ -62,9 +65,7 @@ def show_trace(results: xr.Dataset) -> None:
 
 
 def show_runs(store: tr.Store) -> None:
-    table = Table("model", "experiment", "run", "facts", "dtype", "differs from its model's other runs in", box=None)
-    for column in table.columns:
-        column.overflow = "fold"
+    rows = [["model", "experiment", "run", "facts", "dtype", "differs from its model's other runs in"]]
     for run in sorted(store.runs, key=lambda run: run.model):
         try:
             dataset = store.dataset(run)
@@ -72,11 +73,43 @@ def show_runs(store: tr.Store) -> None:
         except tr.TraceError as error:
             say(f"note: {error}")
             facts = "?"
-        row = (run.model, run.experiment, run.id, facts, run.settings["dtype"], store.differences(run))
+        rows.append([run.model, run.experiment, run.id, facts, run.settings["dtype"], store.differences(run)])
+    show_rows(rows)
+
+
+def show_rows(rows: list[list[str]], across: bool = False) -> None:
+    """A table whose first row is its header; `across` turns its rows into columns."""
+    header, *body = zip(*rows, strict=True) if across else rows
+    table = Table(box=None)
+    for name in header:
+        table.add_column(Text(name), overflow="fold")
+    for row in body:
         table.add_row(*map(Text, row))
-    # Wide enough that no id is folded in a pipe.
+    # Wide enough that nothing is folded in a pipe.
     out.size = out.size if out.is_terminal else (240, 25)
     out.print(table)
+
+
+def show_edit(edit: tr.Edit, path: Path) -> None:
+    (step,), count = edit.history, len(edit.requests)
+    for request in edit.failed:
+        out.print(f"Failed: {request['prompt']} → {request['new']}: {request['failed']}", soft_wrap=True)
+    _show_pairs(
+        {
+            "method": f"{step['method']}, strength {step['strength']:g}",
+            "changed": f"{step['module']} in layer {', '.join(map(str, step['edited_layers']))}",
+            "new object": f"greedy decoding gives it for {count - len(edit.failed)} of {count}",
+            "perplexity": f"{step['damage']:.3f} times the unedited model's, on neutral text",
+            "file": f"{path} ({path.stat().st_size / 1000:,.0f} kB)",
+        }
+    )
+
+
+def show_inconsistent(answers: pd.DataFrame) -> None:
+    for _, wordings in answers.groupby("prompt", sort=False):
+        out.print(f"Expected {wordings.object.iloc[0]}", style="bold", soft_wrap=True)
+        for row in wordings.itertuples():
+            out.print(f"  {row.wording!r} → {row.answer!r}", soft_wrap=True)
 
 
 def _show_pairs(pairs: dict[str, Any]) -> None:

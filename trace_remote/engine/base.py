@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from trace_remote.engine.branches import MODULES
+from trace_remote.engine.changes import apply_change
 from trace_remote.models.sites import module_at, skip_head, tensor_of
 
 if TYPE_CHECKING:
@@ -94,6 +95,7 @@ def _record_layers(model: Any, layout: Any, copied: list[str]) -> list[list[torc
     updates: dict[str, list[torch.Tensor]] = {"attn": [], "mlp": []}
     for layer, block in enumerate(layout["hidden"]):
         for module, records in updates.items():
+            apply_change(model, layout, (layer, module))
             if module in copied:
                 records.append(_record(tensor_of(module_at(model, layout[module][layer]).output)))
             else:

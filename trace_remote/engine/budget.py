@@ -14,8 +14,13 @@ CPU_WORKING_BYTES = 2**30
 """On a CPU more memory buys no speed."""
 
 
-def fit_budget(layout: Layout, free_bytes: float, large_passes: bool, sandboxed: bool = False) -> Budget:
-    """`large_passes` is for a GPU, which small ones leave idle, and for weights that each pass must fetch."""
+def fit_budget(
+    layout: Layout, free_bytes: float, large_passes: bool, halvings: int = 0, sandboxed: bool = False
+) -> Budget:
+    """`large_passes` is for a GPU, which small ones leave idle, and for weights that each pass must fetch.
+
+    `halvings` is how often memory has run out.
+    """
     state = layout["width"] * getattr(torch, layout["dtype"]).itemsize
     # A block holds some forty states' worth of values for each token; a base run keeps three for each layer.
     block = free_bytes * 0.4 / (40 * state)
@@ -27,16 +32,12 @@ def fit_budget(layout: Layout, free_bytes: float, large_passes: bool, sandboxed:
         most, most_scored = 1400, 150 if sandboxed else 350
     # A sandbox copies every token in and out, context included, and narrowing the MLP takes two more copies.
     return {
-        "base": int(min(base, most)),
-        "block": int(min(block, most)),
-        "head": int(min(head, most_scored)) + 1,
+        "base": int(min(base, most)) >> halvings,
+        "block": int(min(block, most)) >> halvings,
+        "head": (int(min(head, most_scored)) >> halvings) + 1,
         "row": 128 if large_passes or sandboxed else 64,
         "narrow_below": 0.85 if sandboxed else 0.97,
     }
-
-
-def halved(budget: Budget) -> Budget:
-    return {**budget, "base": budget["base"] // 2, "block": budget["block"] // 2, "head": (budget["head"] + 1) // 2}
 
 
 def is_out_of_memory(message: str) -> bool:

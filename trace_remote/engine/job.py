@@ -42,7 +42,7 @@ class Budget(TypedDict):
     """See `run_packed`."""
 
 
-def run_job(model: Any, layout: Layout, path: Path, budget: Budget, cases: list[Case]) -> list[Answer]:
+def run_job(model: Any, layout: Layout, budget: Budget, path: Path, cases: list[Case]) -> list[Answer]:
     """Answer cases that have the same number of samples and the same `top_k`."""
     answers: dict[int, Answer] = {}
     with torch.no_grad():
@@ -100,7 +100,7 @@ def _run_group(model: Any, layout: Layout, path: Path, budget: Budget, cases: li
     cut = passes(table, layers, path.startswith("packed"), budget["block"] // samples)
     order = np.concatenate(cut)
     targets = torch.tensor([target for index in table["case"][order] for target in cases[index]["targets"]])
-    targets = targets.repeat_interleave(samples)
+    targets = targets.repeat_interleave(samples)[:, None]
 
     # States wait until there are enough for an efficient call of the head, and no longer.
     waiting: list[torch.Tensor] = []

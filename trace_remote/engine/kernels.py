@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 from torch.nn import functional
@@ -21,9 +22,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from trace_remote.errors import TraceError
+from trace_remote.models.matrices import is_transposed
 
 REPACKED_BYTES = 512 * 2**20
 """Weights laid out for oneDNN are copies, so only this many are kept."""
+DESCENT_BYTES = 2**31
+"""And up to this many more for gradient descent, whose small passes gain most from that."""
 
 # oneDNN and PyTorch each keep a kernel of 0.6 MB for the last 1,024 shapes, and packed rows have ever new ones.
 for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -45,6 +49,29 @@ def _onednn_linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: tuple[str, str] = _NO_ACTIVATION
 ) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation[0], [], activation[1])
+
+
+def _activate(x: torch.Tensor, activation: tuple[str, str]) -> torch.Tensor:
+    if activation[0] == "gelu":
+        return functional.gelu(x, approximate=activation[1])
+    return functional.silu(x) if activation[0] == "swish" else x
+
+
+def _repack(matrix: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(matrix.data, 1024)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """A linear layer whose input alone has a gradient, which is one more product with the same matrix."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, matrix: torch.Tensor, bias: Any, transposed: Callable) -> torch.Tensor:
+        context.transposed = transposed
+        return _onednn_linear(x, matrix, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return _onednn_linear(gradient, context.transposed(), None), None, None, None
 
 
 @functools.cache
@@ -79,6 +106,10 @@ class OneDnnProducts(TorchFunctionMode):
         self.repacked: dict[int, torch.Tensor] = {}
         self.activations: dict[int, tuple[str, str]] = {}
         """By a weight's id: the activation to apply while its product is still in the cache."""
+        self.frozen: set[int] = set()
+        """The ids of the model's own matrices, which stay as they are."""
+        self._transposed: dict[int, torch.Tensor] = {}
+        self._descent_room = min(DESCENT_BYTES, psutil.virtual_memory().available // 4)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is functional.linear and not kwargs:
@@ -89,10 +120,21 @@ class OneDnnProducts(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if not (_is_cpu_float(x) and _is_cpu_float(weight) and x.ndim > 1 and x.numel()):
             return func(*args)
-        matrix = self.repacked.get(id(weight))
-        if matrix is None:
-            matrix = weight if func is functional.linear else weight.T
-        return _onednn_linear(x, matrix, bias, self.activations.get(id(weight), _NO_ACTIVATION))
+        key, activation = id(weight), self.activations.get(id(weight), _NO_ACTIVATION)
+        matrix = weight.detach() if func is functional.linear else weight.detach().T
+        if not torch.is_grad_enabled():
+            return _onednn_linear(x, self.repacked.get(key, matrix), bias, activation)
+        if weight.requires_grad and not isinstance(weight, nn.Parameter):  # what is being learnt
+            return func(*args)
+        forward = self._for_descent(self.repacked, key, matrix)
+        transposed = functools.partial(self._for_descent, self._transposed, key, matrix.T)
+        return _activate(_FrozenLinear.apply(x, forward, bias, transposed), activation)
+
+    def _for_descent(self, repacked: dict[int, torch.Tensor], key: int, matrix: torch.Tensor) -> torch.Tensor:
+        if key not in repacked and key in self.frozen and matrix.nbytes <= self._descent_room:
+            self._descent_room -= matrix.nbytes
+            repacked[key] = _repack(matrix)
+        return repacked.get(key, matrix)
 
 
 class Kernels:
@@ -115,13 +157,14 @@ class Kernels:
 
     def _prepare_products(self, hf: nn.Module, products: OneDnnProducts) -> None:
         linears = [module for module in hf.modules() if _matrix(module) is not None]
+        products.frozen = {id(module.weight) for module in linears}
         room = REPACKED_BYTES
         # Late layers run most often.
         for module in reversed(linears):
             matrix: Any = _matrix(module)
             if matrix.nbytes <= room:
                 room -= matrix.nbytes
-                products.repacked[id(module.weight)] = torch.ops.mkldnn._reorder_linear_weight(matrix.data, 1024)
+                products.repacked[id(module.weight)] = _repack(matrix)
 
         ids = torch.arange(4)[None]
         feeders, expected = _activation_feeders(hf, linears, ids)
@@ -169,11 +212,11 @@ def _fused(module: nn.Module) -> Callable | None:
 
 
 def _matrix(module: nn.Module) -> torch.Tensor | None:
-    """A plain linear layer's weight as (out, in). The type tells its orientation: a square shape can't."""
+    """A plain linear layer's weight as (out, in)."""
     weight: Any = getattr(module, "weight", None)
     if not _is_cpu_float(weight):
         return None
-    return weight if type(module) is nn.Linear else weight.T if type(module).__name__ == "Conv1D" else None
+    return weight if type(module) is nn.Linear else weight.T if is_transposed(module) else None
 
 
 def _activation_feeders(

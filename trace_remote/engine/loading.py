@@ -27,6 +27,7 @@ def load(
     quantize: str | None = None,
     remote: bool = False,
     bos: bool | None = None,
+    chat: bool = False,
     modules: Mapping[str, str] | None = None,
     path: str | None = None,
     trust_remote_code: bool = False,
@@ -44,6 +45,7 @@ def load(
         quantize: "nf4" or "int8", through bitsandbytes.
         remote: Run on NDIF, and download no weights.
         bos: Force the beginning-of-sequence token on or off. The default is the tokenizer's.
+        chat: Put prompts in the chat template: a question as the user's message, any other as the start of the reply.
         modules: Paths for any of "blocks", "embedding", "head", and from a block "attn" and "mlp".
         path: Insist on "packed", "packed-dense", "plain" or "full". The default is the fastest that is right.
         trust_remote_code: Allow the checkpoint's own Python code to run.
@@ -59,7 +61,7 @@ def load(
             server = Server()
             deployment = server.deployment(checkpoint.name, revision)
         limit = token_limit(checkpoint.config())
-        tokens = Tokens(tokenizer or checkpoint.tokenizer(), bos, limit)
+        tokens = Tokens(tokenizer or checkpoint.tokenizer(), bos, limit, chat)
         name = name or os.path.normpath(checkpoint.name).replace(os.sep, "/")
         if remote:
             loaded = RemoteModel(name, checkpoint, tokens, server, deployment)
@@ -70,7 +72,7 @@ def load(
             raise TraceError("A model in memory needs its tokenizer: call load(model, tokenizer=tokenizer).")
         if unusable := placed + ["remote"] * remote + ["revision"] * bool(revision):
             raise TraceError(f"A model in memory is used as it is: leave out {unusable[0]}, or load it by name.")
-        tokens = Tokens(tokenizer, bos, token_limit(model.config))
+        tokens = Tokens(tokenizer, bos, token_limit(model.config), chat)
         loaded = LocalModel(name or model.name_or_path or type(model).__name__, model, tokens, "")
     loaded.verify(modules or {}, path)
     return loaded

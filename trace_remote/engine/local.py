@@ -17,10 +17,12 @@ import torch
 
 from trace_remote.engine.allocator import Heap
 from trace_remote.engine.branches import Answer, Case
-from trace_remote.engine.budget import CPU_WORKING_BYTES, fit_budget, halved, is_out_of_memory
+from trace_remote.engine.budget import CPU_WORKING_BYTES, fit_budget, is_out_of_memory
+from trace_remote.engine.changes import Changes
 from trace_remote.engine.job import Budget, run_job
 from trace_remote.engine.kernels import Kernels, matrix_kernels
 from trace_remote.engine.model import Model, Result, batches, work
+from trace_remote.engine.overlay import Overlay
 from trace_remote.errors import TraceError
 from trace_remote.models.identity import fingerprint
 from trace_remote.models.loading import quantization_of
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 
 JOB_SECONDS = 4.0
 """Long enough to fill a GPU; short enough for a lively progress bar and a cheap interruption."""
+SMALLEST_PASS = 4
 
 
 class _Envoy(nnsight.NNsight):
@@ -49,11 +52,15 @@ class LocalModel(Model):
             self._envoy = _Envoy(hf)
         self._kernels: tuple[tuple, Kernels] | None = None
         self._halvings = 0
+        self._overlay = Overlay(hf)
+        self._checksums: list[str] | None = None
+        """While the weights are steady: their checksum, once it has been taken."""
+        self.facts_at_once = 512 if self._gpus() else 32
 
     def _weights_identity(self) -> dict[str, Any]:
         return {
             "backend": "local",
-            "weights": fingerprint(self.hf),
+            "weights": self._checksum(),
             "dtype": str(self.hf.dtype).removeprefix("torch."),
             "quantize": quantization_of(self.hf),
         }
@@ -63,8 +70,13 @@ class LocalModel(Model):
         return {"devices": ", ".join(devices).replace("meta", "offloaded")}
 
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
-        with self._evaluating():
+        with self._evaluating(), self._overlay.tracing():
             return function(self._envoy, *args)
+
+    def compute(self, function: Callable[..., Result], *args: Any) -> Result:
+        heap = Heap()
+        with self.steady(), heap.retained():
+            return self._compute(self._current_kernels(), heap, function, *args)
 
     def answer(
         self, labels: Sequence[str], plan: Callable[[str], Case], journal: Path | None
@@ -80,20 +92,21 @@ class LocalModel(Model):
         with heap.retained():
             for job in batches(labels, plan, self.layers, most_work, most_cases=128):
                 started = time.perf_counter()
-                answers = self._run(list(job.values()), kernels, heap)
+                answers = self._compute(kernels, heap, run_job, self.path, list(job.values()))
                 rate = sum(work(case, self.layers) for case in job.values()) / (time.perf_counter() - started)
                 yield dict(zip(job, answers, strict=True))
 
-    def _run(self, cases: list[Case], kernels: Kernels, heap: Heap) -> list[Answer]:
+    def _compute(self, kernels: Kernels, heap: Heap, function: Callable[..., Result], *args: Any) -> Result:
+        layout = self.layout | {"changes": self._overlay.unmerged}
         while True:
             budget = self.budget()
             try:
                 with kernels.applied(), self.hf.register_forward_pre_hook(heap.tidy):
-                    return self.call(run_job, self.layout, self.path, budget, cases)
+                    return self.call(function, layout, budget, *args)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(repr(error)):
                     raise
-                if budget["block"] < cases[0]["samples"]:
+                if budget["block"] < SMALLEST_PASS:
                     self._halvings = 0
                     raise TraceError(
                         f"{self.name} ran out of memory on the smallest pass: use fewer noise samples, shorter "
@@ -112,21 +125,37 @@ class LocalModel(Model):
             free = min(_free_gpu_bytes(gpu) for gpu in gpus)
         else:
             free = min(CPU_WORKING_BYTES, psutil.virtual_memory().available // 2)
-        budget = fit_budget(self.layout, free, large_passes=offloaded or bool(gpus))
-        for _ in range(self._halvings):
-            budget = halved(budget)
-        return budget
+        return fit_budget(self.layout, free, offloaded or bool(gpus), self._halvings)
+
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        before = self._checksums
+        self._checksums = [] if before is None else before
+        try:
+            yield
+        finally:
+            self._checksums = before
+
+    def _checksum(self) -> str:
+        known = [] if self._checksums is None else self._checksums
+        if not known:
+            with self._overlay.lifted():
+                known.append(fingerprint(self.hf))
+        return known[0]
+
+    def _put_in_force(self, changes: Changes) -> None:
+        self._overlay.set(changes)
 
     def _gpus(self) -> set[torch.device]:
         return {parameter.device for parameter in self.hf.parameters() if parameter.is_cuda}
 
     def _current_kernels(self) -> Kernels:
         """Kernels hold copies of weights, so they are made again when the weights have changed."""
-        state = [(id(parameter), parameter.device, parameter.dtype) for parameter in self.hf.parameters()]
-        key = (state,) if self._gpus() else (state, fingerprint(self.hf), matrix_kernels())
-        if self._kernels is None or self._kernels[0] != key:
-            self._kernels = None
-            with self._evaluating():
+        weights = () if self._gpus() else (self._checksum(), matrix_kernels())
+        with self._overlay.lifted(), self._overlay.tracing(), self._evaluating():
+            key = (weights, [(id(parameter), parameter.device, parameter.dtype) for parameter in self.hf.parameters()])
+            if self._kernels is None or self._kernels[0] != key:
+                self._kernels = None
                 self._kernels = (key, Kernels(self.hf, {*self.layout["attn"], *self.layout["mlp"]}))
         return self._kernels[1]
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path as FilePath
 from typing import Any, TypeVar, get_args
 
 from trace_remote.engine.branches import Answer, Case, Path
+from trace_remote.engine.changes import Changes, combine
 from trace_remote.engine.verify import BATCH_DEPENDENT, OUT_OF_MEMORY, examine
 from trace_remote.errors import TraceError
 from trace_remote.models.layout import Layout
@@ -30,18 +33,35 @@ class Model(ABC):
     """How its branches run: the fastest way that passed a trial."""
     reason: str
     """Why that is not "packed"."""
+    facts_at_once: int
+    """How many facts to score in one call of `compute`: few enough that little is lost if it is interrupted."""
 
     def __init__(self, name: str, hf: Any, tokens: Tokens, revision: str) -> None:
-        self.name = name
+        self.base_name = name
         self.hf = hf
         """The Hugging Face model; without weights if it runs on NDIF."""
         self.tokens = tokens
         self.revision = revision
         self.memo: dict[Any, Any] = {}
         """For experiments to keep what they derive from the weights; their keys must hold the weights' identity."""
+        self._edits: dict[str, Changes] = {}
 
     def __repr__(self) -> str:
         return f"<Model {self.name}: {self.layers} layers, {self.layout['dtype']}, {self.path} path>"
+
+    @property
+    def name(self) -> str:
+        """Its label in results, which names any edits in force."""
+        return " + ".join([self.base_name, *self._edits])
+
+    @property
+    def edits(self) -> list[str]:
+        """The labels of the edits in force."""
+        return list(self._edits)
+
+    @property
+    def has_gradients(self) -> bool:
+        return True
 
     @property
     def layers(self) -> int:
@@ -50,6 +70,11 @@ class Model(ABC):
     @property
     def tokenizer(self) -> Any:
         return self.tokens.tokenizer
+
+    def projections(self) -> dict[str, Any]:
+        """The modules whose matrices can be edited, by their paths."""
+        paths = [*self.layout["attn_projection"], *self.layout["mlp_projection"]]
+        return {path: self.hf.get_submodule(path) for path in paths if path}
 
     def verify(self, modules: Mapping[str, str], path: str | None) -> None:
         """Find the layout, and the fastest right path or else check the one asked for."""
@@ -62,6 +87,10 @@ class Model(ABC):
         if isinstance(verdict, str):
             raise TraceError(f"{self.name} can't be traced: {verdict}. {_remedy(verdict, path)}")
         self.layout, self.path, self.reason = verdict["layout"], verdict["path"], verdict["reason"]
+        # A cache is trusted where packing is: with attention alone, and positions taken from `position_ids`.
+        arguments = inspect.signature(type(self.hf).forward).parameters
+        cache = next((name for name in ("cache", "past_key_values") if name in arguments), "")
+        self.layout["cache"] = cache if self.path.startswith("packed") and self.has_gradients else ""
         if self.reason:
             log.warning("%s takes the slower %s path, with the same results: %s.", self.name, self.path, self.reason)
 
@@ -69,11 +98,49 @@ class Model(ABC):
         """All that its results depend on, as it is now. Results are shared only where this is equal."""
         named = ", ".join(f"{role}={path}" for role, path in sorted(self._named.items()))
         text = {"tokenizer": self.tokens.fingerprint, "bos": bool(self.tokens.leading), "modules": named or "found"}
-        return self._weights_identity() | text
+        if chat := self.tokens.chat:
+            text["chat"] = chat.opening + "{}" + chat.closing
+        return self._weights_identity() | text | ({"edits": ", ".join(self._edits)} if self._edits else {})
+
+    def set_edits(self, edits: Mapping[str, Changes]) -> None:
+        """Have these changes in force, by their labels, and no others."""
+        try:
+            self._put_in_force(combine(*edits.values()))
+        except BaseException:
+            self._put_in_force(combine(*self._edits.values()))
+            raise
+        self._edits = dict(edits)
+
+    def add_edit(self, label: str, changes: Changes) -> None:
+        self.set_edits(self._edits | {label: changes})
+
+    def remove_edit(self, label: str) -> None:
+        self.set_edits({other: changes for other, changes in self._edits.items() if other != label})
+
+    @contextmanager
+    def changed(self, changes: Changes | None) -> Iterator[None]:
+        """For a while, add these changes to those in force; or with None, take them all off."""
+        before = self._edits
+        if changes == {} or (changes is None and not before):
+            yield
+            return
+        try:
+            self.set_edits({} if changes is None else before | {f"trial {len(before)}": changes})
+            yield
+        finally:
+            self.set_edits(before)
+
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """A promise that no caller writes to the weights meanwhile, which spares checking them at every call."""
+        yield
+
+    @abstractmethod
+    def _put_in_force(self, changes: Changes) -> None: ...
 
     @abstractmethod
     def _weights_identity(self) -> dict[str, Any]:
-        """The backend, the weights, their dtype and their quantisation."""
+        """The backend, the unedited weights, their dtype and their quantisation."""
 
     @abstractmethod
     def provenance(self) -> dict[str, Any]:
@@ -82,6 +149,10 @@ class Model(ABC):
     @abstractmethod
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
         """`function(nnsight_model, *args)`, run where the weights are."""
+
+    @abstractmethod
+    def compute(self, function: Callable[..., Result], *args: Any) -> Result:
+        """`function(nnsight_model, layout, budget, *args)`, with the edits in force, and again if memory runs out."""
 
     @abstractmethod
     def answer(

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from trace_remote.engine.base import look_up, to_device
+from trace_remote.engine.changes import apply_change
 from trace_remote.engine.plain import overwrite
 from trace_remote.engine.schedule import CONTEXT
 from trace_remote.models.sites import (
@@ -61,10 +62,12 @@ def _intervene(
         block = module_at(model, layout["hidden"][layer])
         hidden = _gather(base, layer, computed, step["state"].ravel())
         block.inputs = _packed_inputs(block.inputs, hidden, step)
+        apply_change(model, layout, (layer, "attn"))
         _patch(module_at(model, layout["attn"][layer]), base, base["attn"][layer], step["attn"])
         if step["needs_mlp"].mean() < narrow_below:
             _run_mlp_narrowly(model, layout, base, layer, step)
         else:
+            apply_change(model, layout, (layer, "mlp"))
             _patch(module_at(model, layout["mlp"][layer]), base, base["mlp"][layer], step["mlp"])
         output = block.output
         computed = claim(tensor_of(output)).reshape(hidden.shape)
@@ -108,6 +111,7 @@ def _run_mlp_narrowly(model: Any, layout: Layout, base: Base, layer: int, step: 
     narrow = _select(wide.reshape(base["samples"], -1, wide.shape[-1]), tokens)
     entry.inputs = with_first_argument(inputs, narrow if wide.ndim == 3 else narrow.flatten(0, 1))
 
+    apply_change(model, layout, (layer, "mlp"))
     output = site.output
     update = claim(tensor_of(output))
     # The other slots get any token's update: nothing reads them, unless they are patched below.

@@ -10,6 +10,7 @@ import torch
 
 from trace_remote.engine.base import add_noise, look_up, to_device
 from trace_remote.engine.branches import MODULES, base_refs, replacements, states_at_birth
+from trace_remote.engine.changes import apply_change
 from trace_remote.models.sites import claim, module_at, skip_blocks, skip_head, tensor_of, with_tensor
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ def _intervene(model: Any, layout: Any, base: Any, table: Table, first: int) -> 
     for layer in range(first, len(layout["hidden"])):
         refs = replacements(table, layer)[:, :, :length].reshape(len(MODULES), -1)
         for module in ("attn", "mlp", "hidden"):
+            if module != "hidden":
+                apply_change(model, layout, (layer, module))
             patched = refs[MODULES.index(module)]
             tokens = np.flatnonzero(patched >= 0)
             if len(tokens):

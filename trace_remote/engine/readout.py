@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def read_out(
     model: Any, layout: Layout, states: torch.Tensor, targets: torch.Tensor, top_k: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """For states (token, width): each target's float32 log-probability, and the `top_k` likeliest tokens."""
+    """For states (token, width): the float32 log-probabilities of targets (token, target), and the top tokens."""
     with model.trace(input_ids=torch.zeros(len(states), 1, dtype=torch.long), use_cache=False):
         scores = nnsight.save(_score(model, layout, states, targets, top_k))
     return scores
@@ -34,5 +34,5 @@ def _score(
     top = logits.topk(min(top_k, logits.shape[1])).indices if top_k else targets.new_zeros(len(targets), 0)
     logits = logits.float()
     logits -= logits.amax(1, keepdim=True)
-    chosen = logits.gather(1, targets[:, None])[:, 0]
-    return chosen - logits.exp_().sum(1).log(), top
+    chosen = logits.gather(1, targets)
+    return chosen - logits.exp_().sum(1, keepdim=True).log(), top

@@ -14,9 +14,10 @@ from nnsight.schema.request import RequestModel
 from nnsight.tracing.backend import Backend
 
 from trace_remote.engine.branches import Answer, Case
-from trace_remote.engine.budget import CPU_WORKING_BYTES, fit_budget, halved, is_out_of_memory
+from trace_remote.engine.budget import CPU_WORKING_BYTES, fit_budget, is_out_of_memory
+from trace_remote.engine.changes import Changes
 from trace_remote.engine.host import nothing, with_host
-from trace_remote.engine.job import run_job
+from trace_remote.engine.job import Budget, run_job
 from trace_remote.engine.jobs import Job, Jobs
 from trace_remote.engine.model import Model, Result, batches
 from trace_remote.engine.server import Deployment, Server
@@ -47,6 +48,8 @@ class _Payload(Backend):
 
 
 class RemoteModel(Model):
+    facts_at_once = 128
+
     def __init__(
         self, name: str, checkpoint: Checkpoint, tokens: Tokens, server: Server, deployment: Deployment
     ) -> None:
@@ -66,6 +69,15 @@ class RemoteModel(Model):
         self._host: dict[str, Any] = {}
         self._job_seconds = min(JOB_SECONDS, (deployment.time_limit or float("inf")) / 2)
         self._halvings = 0
+        self._changes: Changes = {}
+
+    @property
+    def has_gradients(self) -> bool:
+        return not self._host["sandboxed"]
+
+    def _put_in_force(self, changes: Changes) -> None:
+        # Weights written on a server would reach other people's jobs, so each job carries the changes.
+        self._changes = changes
 
     def _weights_identity(self) -> dict[str, Any]:
         return {
@@ -88,20 +100,26 @@ class RemoteModel(Model):
             embedding = next(
                 path for path, module in self.hf.named_modules() if module is self.hf.get_input_embeddings()
             )
-            self._host, result = self._call(with_host, embedding, function, *args)
+            self._host, result = self._call(lambda: self._payload(with_host, embedding, function, *args))
             return result
-        return self._call(function, *args)
+        return self._call(lambda: self._payload(function, *args))
 
-    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+    def compute(self, function: Callable[..., Result], *args: Any) -> Result:
+        return self._call(lambda: self._payload(function, *self._setting(), *args))
+
+    def _call(self, payload: Callable[[], bytes]) -> Any:
         jobs = self._jobs(None)
         for _ in range(MOST_LOSSES):
-            jobs.send(self._payload(function, *args), None)
+            jobs.send(payload(), None)
             job = jobs.wait()
             if job.status == "COMPLETED":
                 return job.result[0]
-            if not _was_lost(job):
+            if _was_too_big(job) and not _timed_out(job):
+                self._halvings += 1
+            elif _was_lost(job):
+                log.info(_LOST)
+            else:
                 break
-            log.info(_LOST)
         raise self._failure(job)
 
     def answer(
@@ -179,13 +197,13 @@ class RemoteModel(Model):
         for label, first, stop in pieces:
             case = plan(label)
             cases.append({**case, "branches": case["branches"][first:stop]})
+        return self._payload(run_job, *self._setting(), self.path, cases)
+
+    def _setting(self) -> tuple[Any, Budget]:
         on_gpu = self._host["device"] != "cpu"
-        budget = fit_budget(
-            self.layout, GPU_WORKING_BYTES if on_gpu else CPU_WORKING_BYTES, on_gpu, self._host["sandboxed"]
-        )
-        for _ in range(self._halvings):
-            budget = halved(budget)
-        return self._payload(run_job, self.layout, self.path, budget, cases)
+        free = GPU_WORKING_BYTES if on_gpu else CPU_WORKING_BYTES
+        budget = fit_budget(self.layout, free, on_gpu, self._halvings, self._host["sandboxed"])
+        return self.layout | {"changes": self._changes}, budget
 
     def _payload(self, function: Callable[..., Any], *args: Any) -> bytes:
         model, payload = self._envoy, _Payload()

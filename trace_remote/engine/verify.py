@@ -118,7 +118,7 @@ def _try_path(model: Any, layout: Layout, path: Path, base: Base, table: Table, 
 
 def _head_is_reachable(model: Any, layout: Layout, ids: list[int], base: Base) -> bool:
     with model.trace(input_ids=torch.tensor([ids]), use_cache=False):
-        expected = nnsight.save(model.output.logits[0].float().log_softmax(1).max(1))
+        expected = nnsight.save(model.output.logits[0].float().log_softmax(1).max(1, keepdim=True))
     found, _ = read_out(model, layout, base["hidden"][-1][: len(ids)], expected.indices, 0)
     tolerance = 1e-3 if layout["dtype"] in ("float32", "float64") else 0.5
     return bool((found - expected.values).abs().max() < tolerance)

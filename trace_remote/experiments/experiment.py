@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -22,7 +23,9 @@ CLEAN: Branch = ("clean", ())
 CORRUPTED: Branch = ("corrupted", ())
 
 
-class Experiment(ABC):
+class Measurement(ABC):
+    """Anything that gives a record for each fact, and so can be stored and resumed."""
+
     name: ClassVar[str]
     """Its key in the store."""
 
@@ -31,8 +34,36 @@ class Experiment(ABC):
         """Every choice that its numbers depend on."""
 
     def prepare(self, model: Model, weights: str) -> dict[str, Any]:
-        """Measure what `plan` needs from the model, whose weights have this identity. The result is recorded."""
+        """Measure what it needs from the model, whose weights have this identity. The result is recorded."""
         return {}
+
+    def model_label(self, model: Model) -> str:
+        return model.name
+
+    @abstractmethod
+    def records(
+        self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
+    ) -> Iterator[dict[str, Record]]:
+        """The schema's variables for these facts, by their ids, a job at a time."""
+
+
+class Experiment(Measurement):
+    """A measurement that is a list of branches for the engine."""
+
+    def records(
+        self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
+    ) -> Iterator[dict[str, Record]]:
+        def plan(label: str) -> Case:
+            return self.plan(model, facts[label], encode(model, facts[label]), prepared)
+
+        for answers in model.answer(list(facts), plan, journal):
+            for label, answer in answers.items():
+                if answer["p"].isnan().any():
+                    raise TraceError(
+                        f"{model.name} overflowed in {model.layout['dtype']} on {facts[label].prompt!r}: use "
+                        "bfloat16 or float32, or less noise."
+                    )
+            yield {label: self.label(model, encode(model, facts[label]), answer) for label, answer in answers.items()}
 
     @abstractmethod
     def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case: ...

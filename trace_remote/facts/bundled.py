@@ -8,8 +8,14 @@ BUILTIN = "builtin"
 _DATA = Path(__file__).parent / "data"
 FACTS = _DATA / "facts.csv"
 PARAGRAPHS = _DATA / "paragraphs.jsonl"
+EDITS = _DATA / "edits.jsonl"
 
 
 def noise_subjects() -> list[str]:
     """The names whose embeddings set the default noise. Changing this list would change every default result."""
     return (_DATA / "noise_subjects.txt").read_text(encoding="utf-8").splitlines()
+
+
+def neutral_text() -> list[str]:
+    """Sentences that name nobody, so that no edit has a reason to change their perplexity."""
+    return (_DATA / "neutral.txt").read_text(encoding="utf-8").splitlines()

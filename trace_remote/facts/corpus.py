@@ -1,25 +1,22 @@
-"""Reference paragraphs about subjects, for the objects rate."""
+"""Reference paragraphs about subjects: from a file of any size, or from Wikipedia."""
 
 from __future__ import annotations
 
+import itertools
 import os
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import regex
-from rank_bm25 import BM25Plus
-
 from trace_remote.errors import TraceError
 from trace_remote.facts import bundled
-from trace_remote.facts.fact import UNSPACED
-from trace_remote.facts.tables import json_lines
+from trace_remote.facts.fields import plain_name
+from trace_remote.facts.published import PUBLISHED
+from trace_remote.facts.ranking import Paragraph, best_paragraphs
+from trace_remote.facts.tables import Row, json_lines, parquet_rows, text_lines
 
-MOST_PARAGRAPHS = 100
-_TERM = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}]]+", regex.V1)
+WIKIPEDIA = "wikipedia"
+WRAPPED_WIDTH = 120
 
 
 @dataclass(frozen=True)
@@ -36,52 +33,76 @@ class Corpus:
     def name(self) -> str:
         return bundled.BUILTIN if self.is_builtin else self.path.name
 
-    def __iter__(self) -> Iterator[tuple[str, str]]:
+    def __iter__(self) -> Iterator[Paragraph]:
         """Each paragraph's title and text."""
-        for place, row in json_lines(self.path):
-            if not isinstance(row, dict) or not isinstance(row.get("text"), str):
+        for place, row in _READERS.get(self.path.suffix.lower(), json_lines)(self.path):
+            if isinstance(row, TraceError):
+                raise TraceError(f"{self.path}, {place}: {row} Plain text belongs in a .txt file.")
+            fields = {plain_name(name): value for name, value in row.items()} if isinstance(row, Mapping) else {}
+            if not isinstance(fields.get("text", 0), str | None):
                 raise TraceError(
-                    f'{self.path}, {place}, has no text: write each line as {{"title": ..., "text": ...}}.'
+                    f'{self.path}, {place}, has no text: give each record a "text", and perhaps a "title".'
                 )
-            yield str(row.get("title") or ""), row["text"]
+            # Dumps of Wikipedia hold an article a record.
+            for text in (fields["text"] or "").split("\n\n"):
+                if text.strip():
+                    yield str(fields.get("title") or ""), text
 
     def about(self, subjects: Iterable[str]) -> dict[str, list[str]]:
         """For each subject, the best paragraphs by BM25 among those whose text or title holds it."""
-        terms = {subject: _terms(subject) for subject in subjects}
-        by_longest_term = defaultdict(list)
-        for subject, words in terms.items():
-            by_longest_term[max(words, key=len, default="")].append(subject)
-        found: dict[str, list[tuple[str, str]]] = {subject: [] for subject in terms}
-        for title, text in self:
-            # Comparing words ignores how punctuation is spaced.
-            words = [*_terms(title), "|", *_terms(text)]
-            for term in by_longest_term.keys() & words:
-                for subject in by_longest_term[term]:
-                    if f" {' '.join(terms[subject])} " in f" {' '.join(words)} ":
-                        found[subject].append((title, text))
-                        if len(found[subject]) >= 10 * MOST_PARAGRAPHS:
-                            found[subject] = _best(subject, found[subject])
-        return {subject: [text for _, text in _best(subject, paragraphs)] for subject, paragraphs in found.items()}
+        return best_paragraphs(self, subjects)
+
+
+class Wikipedia(Corpus):
+    """What a search of Wikipedia finds for each subject. It can't be read through."""
+
+    def __iter__(self) -> Iterator[Paragraph]:
+        return iter(())
+
+    def about(self, subjects: Iterable[str]) -> dict[str, list[str]]:
+        from trace_remote.facts.wikipedia import search
+
+        return {subject: best_paragraphs(found, [subject])[subject] for subject, found in search(sorted(subjects))}
+
+
+def _text_rows(path: Path) -> Iterator[Row]:
+    """A paragraph a line; but in a file with blank lines, short lines next to each other are one that was wrapped."""
+    top = [number for number, _ in itertools.islice(text_lines(path), 1000)]
+    has_blank_lines = bool(top) and top[-1] - top[0] >= len(top)
+    lines: list[str] = []
+    last = 0
+    for number, line in text_lines(path):
+        if lines and not (
+            has_blank_lines and number == last + 1 and len(lines[-1]) <= WRAPPED_WIDTH and len(lines) < 200
+        ):
+            yield f"line {last}", {"text": " ".join(lines)}
+            lines = []
+        lines.append(line.strip())
+        last = number
+    yield f"line {last}", {"text": " ".join(lines)}
+
+
+_READERS: dict[str, Callable[[Path], Iterator[Row]]] = {".parquet": parquet_rows, ".txt": _text_rows, ".md": _text_rows}
 
 
 def read_corpus(source: str | os.PathLike | Corpus) -> Corpus:
-    """A JSON Lines file with a "text" and perhaps a "title" on each line, or "builtin"."""
+    """A JSON Lines or Parquet file of records with a "text" and perhaps a "title"; a .txt file; or a name.
+
+    The names are "builtin", and "wikipedia", which sends the subjects to Wikipedia.
+    """
     if isinstance(source, Corpus):
         return source
+    if source == WIKIPEDIA:
+        return Wikipedia(Path(WIKIPEDIA))
     corpus = Corpus(bundled.PARAGRAPHS if source == bundled.BUILTIN else Path(source).expanduser())
     if next(iter(corpus), None) is None:
         raise TraceError(f"{corpus.path} holds no paragraphs: name another corpus.")
     return corpus
 
 
-def _terms(text: str) -> list[str]:
-    return _TERM.findall(unicodedata.normalize("NFC", text))
-
-
-def _best(subject: str, paragraphs: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    if len(paragraphs) <= MOST_PARAGRAPHS:
-        return paragraphs
-    # BM25+, because every paragraph here holds the query, which makes Okapi's weights negative.
-    index = BM25Plus([_terms(f"{title} {text}".casefold()) for title, text in paragraphs])
-    order = np.argsort(-index.get_scores(_terms(subject.casefold())), kind="stable")
-    return [paragraphs[rank] for rank in order[:MOST_PARAGRAPHS]]
+def default_corpus(sources: Iterable[str]) -> Corpus | None:
+    """For facts from these sources. Users' own subjects are never sent anywhere unasked."""
+    names = set(sources)
+    if names == {bundled.BUILTIN}:
+        return read_corpus(bundled.BUILTIN)
+    return read_corpus(WIKIPEDIA) if names <= set(PUBLISHED) else None

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import regex
 
 from trace_remote.errors import TraceError
 
 SLOT = "{}"
+_BLANKS = " \t\r\xa0"
 MAX_CHARACTERS = 20_000
+MAX_PROMPTS = 200
+"""The most paraphrases, neighbours or generation prompts of one fact."""
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u30fc"
 # Korean has spaces, but writes its particles onto the name.
@@ -34,6 +39,34 @@ def find_whole(name: str, text: str) -> list[int]:
     return found
 
 
+def join(prompt: str, answer: str) -> str:
+    """The two, joined as natural text would join them."""
+    return prompt + ("" if _TAKES_NO_SPACE.search(prompt[-2:]) else " ") + answer
+
+
+def content_id(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+
+def require_text(name: str, value: Any) -> None:
+    if not isinstance(value, str) or not value.strip():
+        raise TraceError(f"The {name} is {value!r:.60}: give it as text that is not empty.")
+    if len(value) > MAX_CHARACTERS:
+        raise TraceError(f"The {name} has {len(value):,} characters: shorten it to {MAX_CHARACTERS:,}.")
+    if regex.search(r"[\0\p{Cs}]", value):
+        raise TraceError(f"The {name} {value!r:.60} holds a NUL or half a surrogate pair: remove it.")
+
+
+def clean_prompts(name: str, prompts: Sequence[str], subject: str = "") -> tuple[str, ...]:
+    """Further prompts of a fact. In one that does not name the subject, `{}` stands for it."""
+    listed = [prompts] if isinstance(prompts, str) else list(prompts)
+    if len(listed) > MAX_PROMPTS:
+        raise TraceError(f"There are {len(listed):,} of the {name}s: keep {MAX_PROMPTS}.")
+    for prompt in listed:
+        require_text(name, prompt)
+    return tuple((prompt if subject in prompt else prompt.replace(SLOT, subject)).strip(_BLANKS) for prompt in listed)
+
+
 @dataclass(frozen=True)
 class Fact:
     """A prompt that names a subject and is completed by an object.
@@ -52,19 +85,16 @@ class Fact:
     """The name of the set that the fact was read from."""
     subject_at: int = field(default=-1, repr=False)
     """The subject's character offset in the prompt; found for you."""
+    paraphrases: Sequence[str] = field(default=(), kw_only=True, repr=False, compare=False)
+    """Other prompts for the same object."""
 
     def __post_init__(self) -> None:
         for name in ("prompt", "subject", "object"):
-            value = getattr(self, name)
-            if not isinstance(value, str) or not value.strip():
-                raise TraceError(f"The {name} is {value!r}: give it as text that is not empty.")
-            if len(value) > MAX_CHARACTERS:
-                raise TraceError(f"The {name} has {len(value):,} characters: shorten it to {MAX_CHARACTERS:,}.")
-            if regex.search(r"[\0\p{Cs}]", value):
-                raise TraceError(f"The {name} {value!r} holds a NUL or half a surrogate pair: remove it.")
+            require_text(name, getattr(self, name))
         subject = self.subject.strip()
-        prompt, at = _place(subject, self.prompt.strip(" \t\r\xa0"), self.subject_at)
+        prompt, at = _place(subject, self.prompt.strip(_BLANKS), self.subject_at)
         cleaned = {"prompt": prompt, "subject": subject, "object": self.object.strip(), "subject_at": at}
+        cleaned["paraphrases"] = clean_prompts("paraphrase", self.paraphrases, subject)
         for name, value in cleaned.items():
             object.__setattr__(self, name, value)
 
@@ -75,14 +105,12 @@ class Fact:
 
     @property
     def text(self) -> str:
-        """Prompt and object, joined as natural text would join them."""
-        return self.prompt + ("" if _TAKES_NO_SPACE.search(self.prompt) else " ") + self.object
+        return join(self.prompt, self.object)
 
     @property
     def id(self) -> str:
         """A label that depends on the fact's content alone."""
-        content = json.dumps([self.prompt, self.subject_span, self.object, self.relation])
-        return hashlib.sha256(content.encode()).hexdigest()[:16]
+        return content_id([self.prompt, self.subject_span, self.object, self.relation])
 
 
 def _place(subject: str, prompt: str, at: int) -> tuple[str, int]:

@@ -4,95 +4,192 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
 from trace_remote.errors import TraceError, first_line
 
-MAX_FILE_BYTES = 2**29
+MAX_FILE_BYTES = 2**28
+MAX_LINE_CHARACTERS = 2**24
+TITLE_ROWS = 50
 Row: TypeAlias = tuple[str, Any]
-"""Its place in the file, such as "line 3", and its content."""
+"""Its place in the file, such as "line 3", and its content: a dict, (name, value) pairs, or the error that it is."""
+
+
+@dataclass(frozen=True)
+class Header:
+    """How to know a table's header from the title above it."""
+
+    matches: Callable[[list[str]], bool]
+    advice: str
+    """What to tell a user whose table has none."""
+    sheet: str | None = None
+
+
+@contextmanager
+def readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise TraceError(f"{path} is not UTF-8 text: save it as UTF-8 (in Excel, as 'CSV UTF-8').") from error
+    except OSError as error:
+        raise TraceError(f"Can't read {path}: {error.strerror or first_line(error)}. Check the path.") from error
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            yield file
-    except UnicodeDecodeError as error:
-        raise TraceError(f"{path} is not UTF-8 text: save it as UTF-8 (in Excel, as 'CSV UTF-8').") from error
-    except OSError as error:
-        raise TraceError(f"Can't read {path}: {error.strerror}. Check the path.") from error
+    with readable(path), path.open(encoding="utf-8-sig", newline="") as file:
+        yield file
 
 
-def parse_json(text: str, where: str) -> Any:
+def text_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise TraceError(
+                    f"{path}, line {number}, is over {len(line):,} characters long: write a record a line."
+                )
+            if line.strip():
+                yield number, line
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):  # the last would win in silence; a name with a space reads as the same field
+        record = {}
+        for name, value in pairs:
+            record[f"{name} " if record.get(name, value) != value else name] = value
+    return record
+
+
+# Numbers stay as they were written: a subject of 1.10 is not 1.1.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_without_repeats)
+
+
+def parse_json(text: str) -> Any:
     try:
-        # Numbers stay as they were written: a subject of 1.10 is not 1.1.
-        return json.loads(text, parse_int=str, parse_float=str)
+        return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}" if "\n" in text.strip() else f"column {error.colno}"
-        raise TraceError(f"{where} is not valid JSON: mend {place} ({error.msg}).") from error
+        remedy = "name it .jsonl if it has a record a line" if error.msg == "Extra data" else error.msg
+        raise TraceError(f"It is not valid JSON: mend {place} ({remedy}).") from error
     except RecursionError as error:
-        raise TraceError(f"{where} is nested too deeply: give a flat list of records.") from error
+        raise TraceError("It is nested too deeply: give a flat list of records.") from error
 
 
-def json_lines(path: Path) -> Iterator[Row]:
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield f"line {number}", parse_json(line, f"{path}, line {number},")
-
-
-def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row] | dict[str, Any]:
-    """The file's rows, or its one JSON object. A table's header is its first row that satisfies `is_header`."""
-    suffix = path.suffix.lower()
-    if suffix not in (".json", ".jsonl", ".csv", ".tsv"):
-        raise TraceError(f"Can't tell the format of {path}: use a .json, .jsonl, .csv or .tsv file, or 'builtin'.")
-    if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
-        raise TraceError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MB: split it, or keep the rows you need.")
-    if suffix == ".jsonl":
-        return json_lines(path)
-    with open_text(path) as file:
-        text = file.read()
-    if suffix != ".json":
-        return _delimited_rows(text, path, is_header)
-    content = parse_json(text, str(path))
-    if isinstance(content, dict):
-        return content
-    return numbered(content if isinstance(content, list) else [content])
-
-
-def numbered(records: Any) -> Iterator[Row]:
+def numbered(records: Iterable[Any]) -> Iterator[Row]:
     return ((f"record {number}", record) for number, record in enumerate(records, 1))
 
 
-def _delimited_rows(text: str, path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+def json_lines(path: Path, header: Header | None = None) -> Iterator[Row]:
+    for number, line in text_lines(path):
+        try:
+            yield f"line {number}", parse_json(line.lstrip("\ufeff"))  # files that were joined keep their marks
+        except TraceError as error:
+            yield f"line {number}", error
+
+
+def _json_rows(path: Path, header: Header) -> Iterator[Row] | dict[str, Any]:
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        content = parse_json(text)
+    except TraceError as error:
+        # pandas and Hugging Face datasets write JSON Lines under this name.
+        if "(name it .jsonl" in str(error) and isinstance(next(json_lines(path))[1], dict):
+            return json_lines(path)
+        raise TraceError(f"{path}: {error}") from None
+    return content if isinstance(content, dict) else numbered(content if isinstance(content, list) else [content])
+
+
+def under_header(header: list[str], rows: Iterable[tuple[str, list[Any]]], overflow: str = "") -> Iterator[Row]:
+    """Rows of cells as (name, value) pairs, without empty rows and repeats of the header."""
+    for place, cells in rows:
+        is_filled = [cell is not None and bool(str(cell).strip()) for cell in cells]
+        if overflow and any(is_filled[len(header) :]):
+            yield place, TraceError(overflow)
+        elif any(is_filled) and [str(cell or "").lstrip("\ufeff") for cell in cells] != header:
+            yield place, list(zip(header, cells, strict=False))
+
+
+def _delimited_rows(path: Path, header: Header) -> Iterator[Row]:
     def split(line: str, delimiter: str) -> list[str]:
         return next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
 
-    lines = list(io.StringIO(text, newline=""))
+    with open_text(path) as file:
+        lines = io.StringIO(file.read(), newline="")
+    top = list(itertools.islice(lines, TITLE_ROWS))
     # The delimiter is the one that yields a header, and anything above the header is a title.
-    headers = (
-        (start, mark) for start, line in enumerate(lines[:50]) for mark in ",;\t" if is_header(split(line, mark))
-    )
-    start, delimiter = next(headers, (None, ""))
-    if start is None:
-        raise TraceError(f"{path} has no header that names the prompt, the subject and the object: add one.")
-    header = split(lines[start], delimiter)
-    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
+    found = ((start, mark) for start, line in enumerate(top) for mark in ",;\t|" if header.matches(split(line, mark)))
+    start, delimiter = next(found, (0, ""))
+    if not delimiter:
+        raise TraceError(f"{path} has no header {header.advice}")
+    names = split(top[start], delimiter)
+    while not names[-1].strip():
+        names.pop()
+    rest = itertools.chain(top[start + 1 :], lines)
+    # Read strictly, a quote that is never closed is an error; otherwise it would swallow the rows after it.
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+
+    while True:
+        place = f"line {start + 2 + reader.line_num}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            advice = 'put quotes around a cell that holds one, and write that one twice ("")'
+            raise TraceError(f"{path}, {place}: {first_line(error)}. Check its quotes: {advice}.") from error
+        overflow = f"It has more cells than the header: quote any that holds {delimiter!r}."
+        yield from under_header(names, [(place, cells)], overflow)
+
+
+def _workbook_rows(path: Path, header: Header) -> Iterator[Row]:
+    from trace_remote.facts.workbooks import workbook_rows
+
+    return workbook_rows(path, header)
+
+
+def parquet_rows(path: Path, header: Header | None = None) -> Iterator[Row]:
+    return numbered(record for batch in parquet_batches(path) for record in batch.to_pylist())
+
+
+def parquet_batches(path: Path) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
     try:
-        for cells in reader:
-            place = f"line {start + 1 + reader.line_num}"
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise TraceError(
-                    f"{path}, {place}, has more cells than the header: quote any that holds {delimiter!r}."
-                )
-            if any(cell.strip() for cell in cells) and cells != header:
-                yield place, list(zip(header, cells, strict=False))
-    except csv.Error as error:
-        raise TraceError(
-            f"{path}, line {start + 1 + reader.line_num}: {first_line(error)}. Check its quotes."
-        ) from error
+        with readable(path), pyarrow.parquet.ParquetFile(path) as file:
+            yield from file.iter_batches(4096)
+    except pyarrow.ArrowException as error:
+        raise TraceError(f"{path} is not a whole Parquet file ({first_line(error)}): write it again.") from error
+
+
+READERS: dict[str, Callable[[Path, Header], Iterator[Row] | dict[str, Any]]] = {
+    ".json": _json_rows,
+    ".jsonl": json_lines,
+    ".ndjson": json_lines,
+    ".csv": _delimited_rows,
+    ".tsv": _delimited_rows,
+    ".txt": _delimited_rows,
+    ".xlsx": _workbook_rows,
+    ".parquet": parquet_rows,
+}
+
+
+def read_rows(path: Path, header: Header) -> Iterator[Row] | dict[str, Any]:
+    """The file's rows, or its one JSON object."""
+    if path.suffix.lower() not in READERS:
+        raise TraceError(f"Can't tell the format of {path}: use a {', '.join(READERS)} file, or 'builtin'.")
+    with readable(path):
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise TraceError(
+                f"{path} is larger than {MAX_FILE_BYTES // 2**20} MB: split it, or keep the rows you need."
+            )
+    return READERS[path.suffix.lower()](path, header)

@@ -9,7 +9,7 @@ Runs on NDIF too: see `engine/job.py` for what that allows.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import nnsight
 import torch
@@ -39,6 +39,12 @@ class Layout(TypedDict):
     embedding_width: int
     vocabulary: int
     dtype: str
+    update_scale: float
+    """The constant factor on what the modules add: 1, but for Granite."""
+    cache: str
+    """The argument by which the model takes earlier tokens' keys and values; empty if they are not to be kept."""
+    changes: NotRequired[dict[str, Any]]
+    """The edits that a trace has to make on activations: see `engine/changes.py`."""
 
 
 def find_layout(model: Any, structure: Structure, ids: list[int]) -> Layout | str:
@@ -83,16 +89,16 @@ def _single_calls(cache: Any, block: str) -> dict[str, tuple[Any, Any]]:
     return calls
 
 
-def _fit(previous: torch.Tensor, hidden: torch.Tensor, attn: torch.Tensor, mlp: torch.Tensor) -> float:
-    """How far hidden is from previous + a attn + b mlp, for the best a, b > 0, relative to each token's size."""
+def _fit(previous: torch.Tensor, hidden: torch.Tensor, attn: torch.Tensor, mlp: torch.Tensor) -> tuple[float, float]:
+    """How far hidden is from previous + a attn + b mlp, for the best a, b > 0, relative to each token's size; and b."""
     before, after, *updates = [x.reshape(-1, hidden.shape[-1]).cpu().double() for x in (previous, hidden, attn, mlp)]
     size = before.norm(dim=1, keepdim=True) + after.norm(dim=1, keepdim=True)
     terms = torch.stack([(update / size).flatten() for update in updates], dim=1)
     change = ((after - before) / size).flatten()
     factors = torch.linalg.pinv(terms.T @ terms) @ (terms.T @ change)
     if not factors.min() > 1e-3:
-        return float("inf")
-    return float((terms @ factors - change).view_as(before).norm(dim=1).max())
+        return float("inf"), 1.0
+    return float((terms @ factors - change).view_as(before).norm(dim=1).max()), round(float(factors[1]), 2)
 
 
 def _inside(name: str, parent: str) -> bool:
@@ -115,7 +121,7 @@ def _find_sites(calls: dict[str, tuple[Any, Any]], kind: Kind, named: dict[str, 
         if is_state(output) and not any(output.flatten().equal(calls[seen][1].flatten()) for seen in candidates):
             candidates.append(name)
     fits = [
-        (_fit(previous, hidden, calls[attn][1], calls[mlp][1]), attn, mlp)
+        (_fit(previous, hidden, calls[attn][1], calls[mlp][1])[0], attn, mlp)
         for attn in candidates
         for mlp in candidates
         if order.index(attn) < order.index(mlp) and not _inside(mlp, attn)
@@ -176,10 +182,12 @@ def _check_identity(model: Any, layout: Layout) -> list[str]:
             problems.append(f"the output of {block} is not (batch, token, width)")
         elif last is not None and not previous.cpu().equal(last.cpu()):
             problems.append(f"the input of {block} is not the output of the block before it")
-        elif _fit(previous, hidden, attn, mlp) > tolerance:
+        elif (fit := _fit(previous, hidden, attn, mlp))[0] > tolerance:
             problems.append(f"hidden = previous + attn + mlp does not hold in {block}")
         elif last is None and attn.reshape_as(hidden).diff(dim=0)[:, :-1].norm() > tolerance * attn.norm():
             problems.append("its tokens see later tokens, so it is an encoder and not a causal model")
+        else:
+            layout["update_scale"] = fit[1]
         last = hidden
     layout["width"] = hidden.shape[-1]
     logits = module_at(model, layout["head"]).output

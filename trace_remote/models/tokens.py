@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from trace_remote.errors import TraceError
+from trace_remote.models.chat import Chat
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,13 @@ class Encoding:
 class Tokens:
     """A tokenizer, with the rule for the beginning-of-sequence token settled."""
 
-    def __init__(self, tokenizer: Any, bos: bool | None, limit: int) -> None:
+    def __init__(self, tokenizer: Any, bos: bool | None, limit: int, chat: bool = False) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise TraceError(f"{type(tokenizer).__name__} gives no character offsets: pass a fast tokenizer.")
+        if chat and bos is not None:
+            raise TraceError("A chat template decides on the beginning-of-sequence token: leave out bos or chat.")
         self.tokenizer = tokenizer
+        self.chat = Chat(tokenizer) if chat else None
         self.limit = limit
         """The most tokens that a fact may have."""
         default = tokenizer("a", return_special_tokens_mask=True)
@@ -57,20 +61,39 @@ class Tokens:
         """The ids of `text`, with no special token added."""
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def encode(self, text: str, prompt_length: int, subject: tuple[int, int]) -> Encoding:
-        """Tokenise `text`, whose first `prompt_length` characters are the prompt and the rest its object."""
+    def encode(self, text: str, prompt_length: int, subject: tuple[int, int] | None = None) -> Encoding:
+        """Tokenise `text`, whose first `prompt_length` characters are the prompt and the rest its object.
+
+        With no `subject`, the whole prompt stands for it.
+        """
+        shown = text
+        if self.chat:
+            before, after, answer = self.chat.wrap(text[:prompt_length], text[prompt_length:])
+            text = before + text[:prompt_length] + after + answer
+            prompt_length += len(before) + len(after)
+            subject = subject and (len(before) + subject[0], len(before) + subject[1])
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
-        leading = [] if ids[: len(self.leading)] == self.leading else self.leading
+        leading = [] if self.chat or ids[: len(self.leading)] == self.leading else self.leading
         if len(leading) + len(ids) > self.limit:
             raise TraceError(
-                f"The fact {text[:40]!r}... has {len(leading) + len(ids):,} tokens: shorten it to {self.limit:,}."
+                f"The fact {shown[:40]!r}... has {len(leading) + len(ids):,} tokens: shorten it to {self.limit:,}."
             )
         split = next((index for index, (_, end) in enumerate(offsets) if end > prompt_length), len(ids))
-        inside = [index for index, (start, end) in enumerate(offsets) if end > subject[0] and start < subject[1]]
+        inside = list(range(split))
+        if subject:
+            inside = [index for index, (start, end) in enumerate(offsets) if end > subject[0] and start < subject[1]]
         if not inside or inside[-1] >= split or (split == len(ids) and prompt_length < len(text)):
-            raise TraceError(f"This tokenizer does not keep subject and object apart in {text!r}: reword the prompt.")
+            raise TraceError(f"This tokenizer does not keep subject and object apart in {shown!r}: reword the prompt.")
         return Encoding(leading + ids[:split], ids[split:], len(leading) + inside[0], len(leading) + inside[-1] + 1)
+
+    def text(self, ids: list[int]) -> str:
+        """Tokens as one text, without special ones."""
+        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True).replace("\0", "␀")
+
+    def continuation(self, start: list[int], ids: list[int]) -> str:
+        """The text that `ids` add to the `start` that they begin with."""
+        return self.text(ids)[len(self.text(start)) :]
 
     def texts(self, ids: Iterable[int]) -> list[str]:
         """Each token as text, with its leading space."""

@@ -2,11 +2,23 @@
 
 from trace_remote.report.figures import (
     drop_rate_table,
+    edit_score_bars,
     gini_bars,
     objects_rate_curves,
     restoration_maps,
     severing_bars,
 )
 from trace_remote.report.page import write
+from trace_remote.report.tables import consistency_rows, edit_score_rows
 
-__all__ = ["drop_rate_table", "gini_bars", "objects_rate_curves", "restoration_maps", "severing_bars", "write"]
+__all__ = [
+    "consistency_rows",
+    "drop_rate_table",
+    "edit_score_bars",
+    "edit_score_rows",
+    "gini_bars",
+    "objects_rate_curves",
+    "restoration_maps",
+    "severing_bars",
+    "write",
+]

@@ -11,6 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from trace_remote.report.tables import SCORE_NAMES, with_interval
+
 NAMES = {"hidden": "Hidden state", "attn": "Attention", "mlp": "MLP"}
 COLOURS = {"none": "#8a8a8a", "attn": "#d55e00", "mlp": "#0072b2"}  # Okabe and Ito's, for colour-blind readers
 ROLE_NAMES = {
@@ -117,20 +119,29 @@ def gini_bars(gini: xr.Dataset) -> Figure:
     return figure
 
 
+def edit_score_bars(scores: xr.Dataset) -> Figure:
+    """Bars of `analysis.edit_scores` for every model, with their intervals."""
+    rows = np.arange(scores.sizes["model"])
+    figure = _figure("Edits, with 95% intervals", 1.2 + 0.35 * len(rows))
+    for axes, name in zip(figure.subplots(1, 5, sharey=True), ("S", "ES", "PS", "NS", "exact"), strict=True):
+        colours = [COLOURS["mlp" if " + " in model else "none"] for model in scores.model.values]
+        axes.barh(rows, scores[name], 0.6, color=colours)
+        axes.hlines(rows, scores[f"{name}_low"], scores[f"{name}_high"], color="black", linewidth=1)
+        axes.set(title=SCORE_NAMES[name], xlim=(0, 101), ylim=(len(rows) - 0.5, -0.5))
+        axes.set_yticks(rows, scores.model.values, parse_math=False)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
 def drop_rate_rows(rates: xr.Dataset) -> list[list[str]]:
     """`analysis.drop_rate` as text, its header first."""
-
-    def percent(cell: xr.Dataset) -> str:
-        if cell.drop_rate.isnull():
-            return "n/a"
-        bounds = "" if cell.low.isnull() else f"  [{float(cell.low):z.1f}, {float(cell.high):z.1f}]"
-        return f"{float(cell.drop_rate):z.1f}{bounds}"
 
     rows = [["Model", "Severed", "Peak layer", "Drop, all layers (%)", "Drop, peak layer alone (%)"]]
     for model in rates.model.values:
         for module in rates.module.values:
             own = rates.sel(model=model, module=module)
-            drops = [percent(own.sel(severed=severed)) for severed in own.severed.values]
+            cells = [own.sel(severed=severed) for severed in own.severed.values]
+            drops = [with_interval(cell.drop_rate, cell.low, cell.high) for cell in cells]
             rows.append([str(model), NAMES[module], f"{float(own.peak_layer):.0f}", *drops])
     return rows
 

@@ -12,19 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 import xarray as xr
 from filelock import FileLock
 from matplotlib.figure import Figure
 
 from trace_remote import analysis
 from trace_remote.analysis.intervals import each_model
+from trace_remote.analysis.objects import NoCorpusError
 from trace_remote.analysis.restoration import WEAK_DROP
-from trace_remote.errors import TraceError
-from trace_remote.report import figures
+from trace_remote.errors import TraceError, UnreachableError
+from trace_remote.report import figures, tables
 
 log = logging.getLogger(__name__)
 
 MOST_LISTED = 500
+MOST_EDITS = 100
 
 
 def write(
@@ -36,7 +39,7 @@ def write(
 ) -> Path:
     """Write `index.html`, which stands alone, and each figure as PNG and PDF. Returns the page's path.
 
-    `results` is a store, or a dict with any of "restoration", "severing", "knockout" and "selection". The other
+    `results` is a store, or a dict with datasets by their experiments' names. The other
     arguments are those of `analysis.objects_rate`.
     """
     try:
@@ -96,16 +99,42 @@ def _sections(
             content["drop_figure"] = gallery.add("drop-rate", figures.drop_rate_table(rates))
     if "knockout" in datasets:
         content["knockout"] = _knockout_section(datasets["knockout"], gallery, corpus, k, threshold)
+    if "evaluation" in datasets:
+        content["edits"] = _edits_section(datasets["evaluation"], gallery, corpus)
+    if "consistency" in datasets:
+        answers = analysis.inconsistent_facts(datasets["consistency"])
+        content["consistency"] = tables.consistency_rows(analysis.consistency_scores(datasets["consistency"]))
+        content["inconsistent"] = [["Model", "Prompt", "Answer", "Expected"]]
+        content["inconsistent"] += answers[["model", "wording", "answer", "object"]].values[:MOST_LISTED].tolist()
     return content
 
 
+def _edits_section(evaluation: xr.Dataset, gallery: _Gallery, corpus: Any) -> dict[str, Any]:
+    try:
+        scores = analysis.edit_scores(evaluation, corpus)
+    except UnreachableError as error:
+        log.warning("The report has no RS. %s", error)
+        scores = analysis.edit_scores(evaluation)
+    # Failures first: they are what a reader looks for.
+    order = np.argsort((evaluation.failed.fillna("") == "").all("model").values, kind="stable")
+    shown = evaluation.isel(prompt=order[:MOST_EDITS], generation=0).compute()
+    requests = []
+    for label in shown.prompt.values:
+        own = shown.sel(prompt=label)
+        own = own.isel(model=own.n_tokens.notnull().values)
+        rows = zip(*(own[name].values for name in ("model", "greedy", "failed", "generated")), strict=True)
+        title = f"{own.text.item()} {own.old.values[0]} → {own.object.item()}"
+        requests.append((title, any(own.failed.values), [["Model", "Greedy", "Failed", "Generated"], *rows]))
+    figure = gallery.add("edits", figures.edit_score_bars(scores))
+    return {"figure": figure, "scores": list(zip(*tables.edit_score_rows(scores), strict=True)), "requests": requests}
+
+
 def _knockout_section(knockout: xr.Dataset, gallery: _Gallery, corpus: Any, k: int, threshold: float) -> dict[str, Any]:
-    if corpus is None and not (knockout.source == "builtin").all():
-        log.warning(
-            "These facts have no corpus, so the report has no objects rate. Add it with `report --corpus FILE`."
-        )
-        return {"corpus": None}
-    rates = analysis.objects_rate(knockout, corpus, k, threshold)
+    try:
+        rates = analysis.objects_rate(knockout, corpus, k, threshold)
+    except (NoCorpusError, UnreachableError) as error:
+        log.warning("The report has no objects rate. %s `report` adds it without running the model again.", error)
+        return {"corpus": None, "problem": str(error)}
     covered = rates.isel(model=rates.n_subjects.values > 0)
     return {
         **rates.attrs,

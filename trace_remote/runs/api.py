@@ -16,7 +16,7 @@ from trace_remote.experiments.noise import Noise
 from trace_remote.experiments.restoration import Restoration
 from trace_remote.experiments.severing import Severing
 from trace_remote.facts.fact import Fact
-from trace_remote.runs.runner import Progress, Runner, StorePath, distinct, no_progress
+from trace_remote.runs.runner import Progress, StorePath, distinct, no_progress, results
 
 if TYPE_CHECKING:
     from trace_remote.engine.model import Model
@@ -40,7 +40,7 @@ def restore(
         window: How many layers of attention or MLP are restored together.
         direct: Also measure `p_held`, the clean run with that one state corrupted. It doubles the cost.
     """
-    return Runner(model, Restoration(positions, window, noise, direct), store).results(distinct(facts), progress)
+    return results(model, Restoration(positions, window, noise, direct), store, distinct(facts), progress)
 
 
 def sever(
@@ -58,7 +58,7 @@ def sever(
         layers: Pin only these layers. A pin acts only above the restored layer.
     """
     experiment = Severing(noise, None if layers is None else tuple(layers))
-    return Runner(model, experiment, store).results(distinct(facts), progress)
+    return results(model, experiment, store, distinct(facts), progress)
 
 
 def knockout(
@@ -80,4 +80,4 @@ def knockout(
         readout: Whose final state is read: "subject_last" or "last".
         top: How many tokens to keep.
     """
-    return Runner(model, Knockout(span, positions, readout, top), store).results(distinct(facts), progress)
+    return results(model, Knockout(span, positions, readout, top), store, distinct(facts), progress)

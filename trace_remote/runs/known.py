@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -54,26 +54,37 @@ def known(
 
     chosen = KnownFacts()
     fresh: dict[str, Record] = {}
+    examined: Iterator[dict[str, Record]] = iter(())
     seen = []
     progress(Selection.name, 0, wanted)
+
+    def store_seen() -> None:
+        records = {label: fresh.pop(label) for label in seen if label in fresh}
+        if runner.run and records:
+            runner.run.add(runner.dataset(records))
+
     for index, (label, fact) in enumerate(candidates.items()):
-        if label not in reasons and label not in fresh:
-            # Enough, as a rule, to end the search in one go: each round is a job on NDIF.
-            ahead = islice(candidates.items(), index, index + min(32 + 6 * (wanted - len(chosen)), 2000))
-            fresh |= _examine(runner, {label: fact for label, fact in ahead if label not in reasons})
+        while label not in reasons:
+            store_seen()
+            if not (records := next(examined, None)):
+                # Enough, as a rule, to end the search in one go: each round is a job on NDIF.
+                ahead = islice(candidates.items(), index, index + min(32 + 6 * (wanted - len(chosen)), 2000))
+                examined = _examine(runner, {label: fact for label, fact in ahead if label not in reasons})
+                continue
+            fresh |= records
+            reasons |= {label: record["skipped"] for label, record in records.items()}
         seen.append(label)
-        if reason := reasons[label] if label in reasons else fresh[label]["skipped"]:
-            chosen.skipped[fact] = reason
+        if reasons[label]:
+            chosen.skipped[fact] = reasons[label]
         else:
             chosen.append(fact)
             progress(Selection.name, len(chosen), wanted)
         if len(chosen) == wanted:
             break
 
+    store_seen()
     if runner.run:
-        if records := {label: fresh[label] for label in seen if label in fresh}:
-            runner.run.add(runner.dataset(records))
-            runner.run.compact()
+        runner.run.compact()
         chosen.stored = Store({runner.run: seen})
     if not chosen:
         fact, reason = next(iter(chosen.skipped.items()))
@@ -89,16 +100,16 @@ def known(
     return chosen
 
 
-def _examine(runner: Runner, facts: dict[str, Fact]) -> dict[str, Record]:
+def _examine(runner: Runner, facts: dict[str, Fact]) -> Iterator[dict[str, Record]]:
     records = {}
     for label, fact in facts.items():
         try:
             encode(runner.model, fact)
         except TraceError as error:
             records[label] = runner.describe(fact, None) | {"p_clean": np.float32("nan"), "skipped": str(error)}
-    for measured in runner.measure({label: fact for label, fact in facts.items() if label not in records}):
-        records |= measured
-    return records
+    if records:
+        yield records
+    yield from runner.measure({label: fact for label, fact in facts.items() if label not in records})
 
 
 def own_answer(model: Model, prompt: str, subject: str) -> Fact:

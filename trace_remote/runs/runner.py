@@ -14,14 +14,13 @@ import numpy as np
 import xarray as xr
 
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import Experiment, encode
+from trace_remote.experiments.experiment import Measurement, encode
 from trace_remote.facts.fact import Fact
 from trace_remote.store.catalog import Store
 from trace_remote.store.run import Run
 from trace_remote.store.schema import Record, assemble, join_facts
 
 if TYPE_CHECKING:
-    from trace_remote.engine.branches import Case
     from trace_remote.engine.model import Model
     from trace_remote.models.tokens import Encoding
 
@@ -45,11 +44,12 @@ def distinct(facts: Fact | Iterable[Fact]) -> dict[str, Fact]:
 class Runner:
     """An experiment on a model, as that model is now."""
 
-    def __init__(self, model: Model, experiment: Experiment, store: StorePath) -> None:
+    def __init__(self, model: Model, experiment: Measurement, store: StorePath) -> None:
         self.model = model
         self.experiment = experiment
         self.settings = {**model.identity(), **experiment.settings()}
-        self.run = None if store is None else Run.of(Path(store), experiment.name, model.name, self.settings)
+        self.label = experiment.model_label(model)
+        self.run = None if store is None else Run.of(Path(store), experiment.name, self.label, self.settings)
 
     @cached_property
     def _prepared(self) -> dict[str, Any]:
@@ -61,23 +61,9 @@ class Runner:
         encodings = {label: encode(self.model, fact) for label, fact in facts.items()}
         if not encodings:
             return
-        prepared = self._prepared
-
-        def plan(label: str) -> Case:
-            return self.experiment.plan(self.model, facts[label], encodings[label], prepared)
-
-        for answers in self.model.answer(list(facts), plan, self.run.folder if self.run else None):
-            for label, answer in answers.items():
-                if answer["p"].isnan().any():
-                    raise TraceError(
-                        f"{self.model.name} overflowed in {self.settings['dtype']} on {facts[label].prompt!r}: use "
-                        "bfloat16 or float32, or less noise."
-                    )
-            yield {
-                label: self.describe(facts[label], encodings[label])
-                | self.experiment.label(self.model, encodings[label], answer)
-                for label, answer in answers.items()
-            }
+        journal = self.run.folder if self.run else None
+        for records in self.experiment.records(self.model, facts, self._prepared, journal):
+            yield {label: self.describe(facts[label], encodings[label]) | record for label, record in records.items()}
 
     def describe(self, fact: Fact, encoding: Encoding | None) -> Record:
         """The fact's coordinates; with no tokens if it can't be tokenised."""
@@ -107,7 +93,7 @@ class Runner:
         attrs = {
             name: json.dumps(value) if isinstance(value, bool | list) else value for name, value in metadata.items()
         }
-        model = {"model": self.model.name, "n_layers": self.model.layers, "metadata": json.dumps(metadata)}
+        model = {"model": self.label, "n_layers": self.model.layers, "metadata": json.dumps(metadata)}
         return assemble(records, model, attrs)
 
     def complete(self, facts: dict[str, Fact], progress: Progress) -> Store:
@@ -135,6 +121,13 @@ class Runner:
             yield records
             count += len(records)
             progress(self.experiment.name, count, len(facts))
+
+
+def results(
+    model: Model, experiment: Measurement, store: StorePath, facts: dict[str, Fact], progress: Progress
+) -> xr.Dataset:
+    with model.steady():
+        return Runner(model, experiment, store).results(facts, progress)
 
 
 @cache

@@ -62,11 +62,12 @@ def study(
 ) -> Study:
     """Run the paper's three experiments, or others, on the first `n` facts that the model knows."""
     shard = shard or Shard.parse(None)
-    chosen = known(model, facts, n, store=store, progress=progress)
-    everything = distinct(chosen)
-    share = dict(list(everything.items())[shard.index :: shard.count])
-    runs = [
-        run for experiment in experiments for run in Runner(model, experiment, store).complete(share, progress).runs
-    ]
+    with model.steady():
+        chosen = known(model, facts, n, store=store, progress=progress)
+        everything = distinct(chosen)
+        share = dict(list(everything.items())[shard.index :: shard.count])
+        runs = [
+            run for experiment in experiments for run in Runner(model, experiment, store).complete(share, progress).runs
+        ]
     finished = shard.count == 1 or all(everything.keys() <= run.begin() for run in runs)
     return Study(chosen, chosen.stored | Store(dict.fromkeys(runs, everything.keys())), finished)

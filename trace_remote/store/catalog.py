@@ -10,12 +10,13 @@ from typing import Any
 import xarray as xr
 
 from trace_remote.errors import TraceError
+from trace_remote.store.export import export, exported_runs
 from trace_remote.store.run import Run
 from trace_remote.store.schema import join_models
 
 
 class Store(Mapping[str, xr.Dataset]):
-    """Maps "restoration", "severing", "knockout" and "selection" to lazy datasets."""
+    """Maps each experiment's name, such as "restoration", to a lazy dataset."""
 
     def __init__(self, runs: Mapping[Run, Collection[str] | None]) -> None:
         self._facts = dict(runs)
@@ -70,6 +71,14 @@ class Store(Mapping[str, xr.Dataset]):
         """The same runs, with only the facts that have these ids."""
         return Store({run: set(ids) if seen is None else set(ids) & set(seen) for run, seen in self._facts.items()})
 
+    def export(self, path: str | os.PathLike, experiments: Collection[str] = (), overwrite: bool = False) -> Path:
+        """Write every run in view, or those of some experiments, as one .csv or .nc file. `open_store` opens .nc."""
+        experiments = [experiments] if isinstance(experiments, str) else experiments
+        if unknown := sorted(set(experiments) - set(self)):
+            raise TraceError(f"The store has no {unknown[0]} results: choose from {', '.join(self)}.")
+        runs = ((run, self.dataset(run)) for run in self._facts if not experiments or run.experiment in experiments)
+        return export(((run, own) for run, own in runs if own is not None), Path(path).expanduser(), overwrite)
+
     def differences(self, run: Run) -> str:
         """The settings that tell `run` from the other runs of its experiment and model."""
         rivals = [other for other in self._facts if (other.experiment, other.model) == (run.experiment, run.model)]
@@ -81,15 +90,16 @@ class Store(Mapping[str, xr.Dataset]):
 
 
 def open_store(path: str | os.PathLike = "store", /, **where: Any) -> Store:
-    """Open a store, without reading its measurements.
+    """Open a store, or an exported .nc file, without reading its measurements.
 
     Keywords choose among runs by `model`, `run` or any setting; a list means any of its values. A setting leaves
     the experiments that don't have it alone, and a run's id the runs that are not its rivals.
 
     >>> open_store("store", window=10)["restoration"].p_restored.sel(module="mlp", layer=5)  # doctest: +SKIP
     """
-    folders = sorted(description.parent for description in Path(path).expanduser().glob("*/*/run.json"))
-    runs = [Run.at(folder) for folder in folders if any(folder.glob("*.nc"))]
+    path = Path(path).expanduser()
+    folders = sorted(description.parent for description in path.glob("*/*/run.json"))
+    runs = exported_runs(path) if path.is_file() else [Run.at(folder) for folder in folders if any(folder.glob("*.nc"))]
     if not runs:
         raise TraceError(f"There are no results in {path}: run `trace-remote study MODEL`, or name another store.")
     chosen = runs

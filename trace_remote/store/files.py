@@ -58,13 +58,18 @@ def publish(scratch: Path, path: Path) -> None:
 
 
 def write(dataset: xr.Dataset, folder: Path, prefix: str) -> Path:
-    encoded = _encode(dataset)
-    encoding = {name: _storage(variable) for name, variable in encoded.variables.items()}
     with scratch_file(folder) as scratch:
-        encoded.to_netcdf(scratch, engine="netcdf4", encoding=encoding)
+        write_group(dataset, scratch, None)
         path = folder / f"{prefix}-{_checksum(scratch)}.nc"
         publish(scratch, path)
     return path
+
+
+def write_group(dataset: xr.Dataset, path: Path, group: str | None) -> None:
+    """Add a group to a file; or with None, write the file."""
+    encoded = _encode(dataset)
+    encoding = {name: _storage(variable) for name, variable in encoded.variables.items()}
+    encoded.to_netcdf(path, "a" if group else "w", group=group, engine="netcdf4", encoding=encoding)
 
 
 def _storage(variable: xr.Variable) -> dict[str, Any]:
@@ -78,13 +83,13 @@ def _storage(variable: xr.Variable) -> dict[str, Any]:
     return {"zlib": True, "complevel": 1, "chunksizes": (1, facts, *variable.shape[2:])}
 
 
-def read(path: Path) -> xr.Dataset:
+def read(path: Path, group: str | None = None) -> xr.Dataset:
     """The file's dataset: labels and single numbers in memory, the rest read lazily."""
-    named = re.fullmatch(r"\w+-([0-9a-f]{16})", path.stem)
+    named = None if group else re.fullmatch(r"\w+-([0-9a-f]{16})", path.stem)
     intact = named is None or named[1] == _checksum(path)
     damaged = DamagedFileError(f"{path} is damaged: run the command that made it again, to recompute its facts.")
     try:
-        stored = xr.open_dataset(path, engine="netcdf4", chunks={})
+        stored = xr.open_dataset(path, group=group, engine="netcdf4", chunks={})
         version = stored.attrs["format_version"]
     except FileNotFoundError:
         raise

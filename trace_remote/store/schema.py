@@ -30,6 +30,19 @@ VARIABLES = {
     "top_tokens": ("module", "layer", "rank"),
     "top_tokens_clean": ("rank",),
     "skipped": (),
+    "old": (),
+    "nll_rewrite": ("target",),
+    "nll_paraphrase": ("paraphrase", "target"),
+    "nll_neighbour": ("neighbour", "target"),
+    "exact_rewrite": (),
+    "exact_paraphrase": ("paraphrase",),
+    "greedy": (),
+    "generated": ("generation",),
+    "failed": (),
+    "refused": (),
+    "damage": (),
+    "wordings": ("wording",),
+    "answers": ("wording",),
 }
 """Likewise."""
 
@@ -46,7 +59,9 @@ def assemble(records: dict[str, Record], model: Record, attrs: dict[str, Any]) -
     coords |= {name: ("prompt", _stack([row[name] for row in rows])) for name in FACT_COORDINATES}
     coords |= {name: ("model", _stack([value])) for name, value in model.items()}
     dataset = xr.Dataset(variables, {"prompt": _stack(list(records)), **coords}, attrs)
-    labels = {dim: np.arange(dataset.sizes[dim]) for dim in ("position", "layer", "rank") if dim in dataset.dims}
+    labels = {dim: np.arange(size) for dim, size in dataset.sizes.items() if dim not in dataset.coords}
+    if "target" in dataset.dims:
+        labels["target"] = _stack(["new", "old"])
     if "module" in dataset.dims:
         labels["module"] = _stack(MODULES[-dataset.sizes["module"] :])
     return dataset.assign_coords(labels)
@@ -71,13 +86,17 @@ def join_facts(parts: Sequence[xr.Dataset]) -> xr.Dataset:
 
 
 def join_models(datasets: Sequence[xr.Dataset]) -> xr.Dataset:
-    """Several models as one dataset. It keeps the attributes that they share; `metadata` has each model's own."""
+    """Several models as one dataset. It keeps the attributes that they share; `metadata` has each model's own.
+
+    Of two with the same label, the first is kept.
+    """
     if len(datasets) == 1:
         return datasets[0]
     facts = pd.concat(
         [pd.DataFrame({name: ds[name].values for name in FACT_COORDINATES}, ds.prompt.values) for ds in datasets]
     )
     joined = _concat([dataset.drop_vars(FACT_COORDINATES) for dataset in datasets], "model", "drop_conflicts")
+    joined = joined.drop_duplicates("model")
     facts = facts[~facts.index.duplicated()].loc[joined.prompt.values]
     return joined.assign_coords({name: ("prompt", facts[name].to_numpy(dtype=object)) for name in FACT_COORDINATES})
 
@@ -86,7 +105,7 @@ def _concat(datasets: Sequence[xr.Dataset], dim: str, attrs: Any) -> xr.Dataset:
     if len(datasets) == 1:
         return datasets[0]
     # A fact that a model never saw is NaN there; it must not read as "not skipped".
-    text = dict.fromkeys(("tokens", "top_tokens", "top_tokens_clean"), "")
+    text = {name: "" for name, values in datasets[0].variables.items() if values.dtype == object and values.ndim > 2}
     return xr.concat(
         datasets,
         dim,

@@ -1,0 +1,99 @@
+"""Time and peak memory of reading a large store, and of searching a large corpus.
+
+    python benchmarks/scale.py store [FACTS]                       # 17 models of 1,000 facts
+    python benchmarks/scale.py corpus FACTS_FILE PARAGRAPHS...     # a million paragraphs, 1,000 subjects
+
+The store holds random numbers, for the depths of the paper's models and prompts of 5 to 20 tokens, with one of 150.
+The corpus repeats the given paragraphs, so a subject matches as large a share of it as it does of them.
+"""
+
+import itertools
+import json
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import trace_remote as tr
+from trace_remote.store import files, run, schema
+
+DEPTHS = (12, 24, 36, 48, 28, 16, 28, 32, 24, 28, 36, 28, 48, 28, 28, 48, 32)
+
+
+def apart(function, *args):
+    """In a new process, so that its peak memory is its own."""
+    process = multiprocessing.get_context("spawn").Process(target=function, args=args)
+    process.start()
+    process.join()
+
+
+def say(what, started):
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"{what}: {time.perf_counter() - started:.1f} s; peak so far {peak:.2f} GB", flush=True)
+
+
+def random_record(chance, number, layers):
+    length = 150 if number == 0 else int(chance.integers(5, 21))
+    return {
+        **{name: f"{name} {number}" for name in schema.FACT_COORDINATES},
+        **{"n_tokens": length, "subject_start": 1, "subject_end": 4},
+        "tokens": np.array([" word"] * length, dtype=object),
+        **dict(zip(("p_clean", "p_corrupted"), chance.random(2, dtype=np.float32), strict=True)),
+        "p_restored": chance.random((3, length, layers), dtype=np.float32),
+    }
+
+
+def write_store(folder, count):
+    chance = np.random.default_rng(0)
+    for index, layers in enumerate(DEPTHS):
+        own = run.Run.of(folder, "restoration", f"model {index}", {"dtype": "float32"})
+        own.begin()
+        # Each model knows other facts.
+        numbers = [0, *1 + chance.permutation(count * 6 // 5)[: count - 1]]
+        for part in np.array_split(numbers, -(-count // run.FACTS_PER_FILE)):
+            records = {f"{number:016x}": random_record(chance, number, layers) for number in sorted(part)}
+            model = {"model": own.model, "n_layers": layers, "metadata": "{}"}
+            files.write(schema.assemble(records, model, {}), own.folder, "results")
+
+
+def read_store(folder):
+    started = time.perf_counter()
+    restoration = tr.open_store(folder)["restoration"]
+    say(f"Opening {dict(restoration.sizes)}", started)
+    started = time.perf_counter()
+    tr.analysis.aie(restoration).compute()
+    say("AIE", started)
+
+
+def write_corpus(folder, sources):
+    paragraphs = [paragraph for source in sources for paragraph in tr.read_corpus(source)]
+    table = pd.DataFrame(itertools.islice(itertools.cycle(paragraphs), 10**6), columns=["title", "text"])
+    table.to_parquet(folder / "corpus.parquet", row_group_size=50_000)
+    with (folder / "corpus.jsonl").open("w") as records, (folder / "corpus.txt").open("w", encoding="utf-8") as lines:
+        for title, text in table.itertuples(index=False):
+            print(json.dumps({"title": title, "text": text}), file=records)
+            print(" ".join(text.split()), file=lines)
+
+
+def search_corpus(path, facts):
+    subjects = list(dict.fromkeys(fact.subject for fact in tr.read_facts(facts)))[:1000]
+    started = time.perf_counter()
+    covered = sum(map(bool, tr.read_corpus(path).about(subjects).values()))
+    say(f"{path.name}, {path.stat().st_size / 1e6:.0f} MB, {covered} of {len(subjects)} subjects covered", started)
+
+
+if __name__ == "__main__":
+    kind, *arguments = sys.argv[1:]
+    with tempfile.TemporaryDirectory() as scratch:
+        if kind == "store":
+            apart(write_store, Path(scratch), int(arguments[0]) if arguments else 1000)
+            apart(read_store, Path(scratch))
+        else:
+            apart(write_corpus, Path(scratch), arguments[1:])
+            for corpus in sorted(Path(scratch).iterdir()):
+                apart(search_corpus, corpus, arguments[0])

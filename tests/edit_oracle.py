@@ -1,0 +1,121 @@
+"""The published editing methods in plain PyTorch hooks: whole padded passes, and the formulas as they are printed.
+
+It shares no code with the package, so it is independent truth for the tests, and the baseline for the benchmarks.
+"""
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+
+def matrix(module):
+    """(out, in), sharing the weight's memory."""
+    return module.weight.data.T if type(module).__name__ == "Conv1D" else module.weight.data
+
+
+def _tensor(output):
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+def _batch(hf, rows):
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(hf.device)
+
+
+@torch.no_grad()
+def seen(hf, module, rows):
+    """The module's input and output, (row, token, ...)."""
+    found, ids = [], _batch(hf, rows)
+    with module.register_forward_hook(lambda _, inputs, output: found.extend([inputs[0], _tensor(output)])):
+        hf.base_model(input_ids=ids, use_cache=False)
+    return [values.reshape(*ids.shape, -1) for values in found]
+
+
+def moment(hf, projection, texts):
+    keys = torch.cat([seen(hf, projection, [text])[0][0] for text in texts]).double()
+    return keys.T @ keys / len(keys)
+
+
+class Request:
+    def __init__(self, tokenizer, request, prefixes):
+        def ids(text):
+            return tokenizer(text)["input_ids"]
+
+        through_subject = request.prompt[: request.subject_span[1]]
+        self.target = ids(request.text)[len(ids(request.prompt)) :]
+        self.prompts = [ids(prefix + request.prompt) for prefix in ("", *prefixes)]
+        self.lasts = [len(ids(prefix + through_subject)) - 1 for prefix in ("", *prefixes)]
+        self.essence, self.essence_last = ids(f"{request.subject} is a"), len(ids(request.subject)) - 1
+
+    def at_subject(self, hf, module):
+        return [values[range(len(self.lasts)), self.lasts] for values in seen(hf, module, self.prompts)]
+
+
+def shift(hf, module, request, norm, clamp, steps=20):
+    """What to add to the module's output at the last subject token."""
+    ids = _batch(hf, [prompt + request.target[:-1] for prompt in request.prompts] + [request.essence])
+    lasts = [*request.lasts, request.essence_last]
+    delta = torch.zeros(hf.config.get_text_config().hidden_size, device=hf.device, requires_grad=True)
+    where = torch.nn.functional.one_hot(torch.tensor(lasts), ids.shape[1]).to(hf.device)[..., None]
+
+    def add(_, inputs, output):
+        moved = _tensor(output) + (where * delta).reshape(_tensor(output).shape).to(_tensor(output))
+        return (moved, *output[1:]) if isinstance(output, tuple) else moved
+
+    optimiser, original = torch.optim.Adam([delta], lr=0.5), None
+    hf.requires_grad_(False)
+    for step in range(steps):
+        optimiser.zero_grad()
+        with module.register_forward_hook(add):
+            log_p = hf(input_ids=ids, use_cache=False).logits.float().log_softmax(2)
+        essence = log_p[-1, len(request.essence) - 1]
+        original = essence.detach() if original is None else original
+        reads = torch.tensor([len(prompt) - 1 for prompt in request.prompts])[:, None] + torch.arange(
+            len(request.target)
+        )
+        nll = -log_p[torch.arange(len(reads))[:, None], reads, torch.tensor(request.target)].mean()
+        loss = nll + 0.0625 * (essence.exp() * (essence - original)).sum() + 0.5 * delta.norm() / norm**2
+        if loss < 0.05 or step == steps - 1:
+            return delta.detach()
+        loss.backward()
+        optimiser.step()
+        with torch.no_grad():
+            delta *= min(1, clamp * norm / delta.norm())
+    raise AssertionError
+
+
+def rome(hf, projection, request, inverse_moment, clamp, key):
+    """The change to the matrix. With key="prompt" it is the authors' code's, and with "mean" their paper's."""
+    keys, values = request.at_subject(hf, projection)
+    norm = values[0].norm() if key == "prompt" else values.norm(dim=1).mean()
+    direction = (inverse_moment @ keys.mean(0).to(inverse_moment)).float()
+    divisor = direction @ (keys[0] if key == "prompt" else keys.mean(0)).float()
+    return torch.outer(shift(hf, projection, request, norm, clamp), direction) / divisor
+
+
+def memit(hf, block, projections, requests, moments, weight, clamp):
+    """Changes the weights, lowest layer first. `block` is the last edited one."""
+
+    def states():
+        return torch.stack([request.at_subject(hf, block)[1].mean(0) for request in requests])
+
+    targets = states()
+    targets += torch.stack([shift(hf, block, *own, clamp) for own in zip(requests, targets.norm(dim=1), strict=True)])
+    for done, (projection, second_moment) in enumerate(zip(projections, moments, strict=True)):
+        keys = torch.stack([request.at_subject(hf, projection)[0].mean(0) for request in requests]).double().T
+        residuals = ((targets - states()) / (len(projections) - done)).double().T
+        matrix(projection).add_(residuals @ keys.T @ torch.linalg.inv(weight * second_moment + keys @ keys.T))
+
+
+def fine_tune(hf, projection, request, rate, bound, steps=25):
+    """Changes the weights."""
+    hf.requires_grad_(False)
+    weight, original = projection.weight.requires_grad_(), projection.weight.detach().clone()
+    optimiser = torch.optim.Adam([weight], lr=rate)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        logits = hf(input_ids=_batch(hf, [request.prompts[0] + request.target[:-1]]), use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits[0, -len(request.target) :], torch.tensor(request.target))
+        if loss < 0.01:
+            break
+        loss.backward()
+        optimiser.step()
+        weight.data.clamp_(original - bound, original + bound)

@@ -1,0 +1,165 @@
+"""Each editor gives the oracle's change, in every family."""
+
+import math
+
+import edit_oracle as oracle
+import families
+import pytest
+import torch
+from agreement import NOISE, assert_restoration, own, traced
+
+import trace_remote as tr
+from trace_remote.editing import statistics
+from trace_remote.editing.methods import Memit
+from trace_remote.editing.statistics import Statistics
+from trace_remote.editing.texts import own_text, prefixes
+from trace_remote.engine import overlay
+from trace_remote.engine.changes import product
+from trace_remote.engine.sampling import sample_texts
+
+REQUESTS = [
+    tr.EditRequest("The capital of {} is", "Peru", "Rome"),
+    tr.EditRequest("{} is located in the country of", "The Eiffel Tower", "South Korea"),
+    tr.EditRequest("A city called {}", "Kyoto", "Lima"),
+]
+TOKENS = 120
+
+
+def load(name, **config):
+    return tr.load(families.build(name, **config), tokenizer=families.tokenizer())
+
+
+def unchecked(model, requests, method, **options):
+    edit = tr.edit(model, requests, method, check=False, tokens=TOKENS, **options)
+    return {path: product(change) for path, change in edit.changes.items()}
+
+
+def ridged_moment(model, hf, path):
+    moment = oracle.moment(hf, hf.get_submodule(path), own_text(model, TOKENS))
+    diagonal = moment.diagonal()
+    return moment + torch.diag(statistics.RIDGE * diagonal[diagonal > 0].median() + 1e-6 * diagonal)
+
+
+def assert_close(found, expected, tolerance=0.01):
+    assert (found - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_family_edits_and_traces_like_the_oracle(name, monkeypatch):
+    monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3, 3, 6))
+    model, hf = load(name), families.build(name)
+    module = "mlp" if model.layout["mlp_projection"][2] else "attn"
+    request = REQUESTS[0]
+    edit = tr.edit(model, request, layer=2, strength=3, module=module, key="prompt", check=False, tokens=TOKENS)
+    ((path, change),) = edit.changes.items()
+    assert [factor.shape[axis] for factor, axis in zip(change, (1, 0), strict=True)] == [1, 1]
+    theirs = oracle.Request(model.tokenizer, request, prefixes(model))
+    inverse = ridged_moment(model, hf, path).inverse()
+    assert_close(product(change), oracle.rome(hf, hf.get_submodule(path), theirs, inverse, 3, "prompt"), 0.03)
+
+    # As on NDIF or in a quantised model, the change is made on activations; the oracle has it in its weights.
+    oracle.matrix(hf.get_submodule(path)).add_(product(change))
+    monkeypatch.setattr(overlay, "is_writable", lambda module: False)
+    ids = torch.tensor([theirs.prompts[0]])
+    with edit.applied(model):
+        torch.testing.assert_close(model.hf(ids).logits, hf(ids).logits, rtol=1e-3, atol=1e-3)
+        truth = traced(families.oracle_of(name, hf), model.tokenizer, request)
+        found = own(tr.restore(model, request, window=3, noise=NOISE), request)
+        cell = (1, len(truth.prompt) - 1, 2)
+        assert float(found.p_restored[cell]) == pytest.approx(truth.restored("attn", *cell[1:], window=3), rel=1e-3)
+        if name in ("gpt2", "bloom", "opt"):
+            assert_restoration(found, truth, window=3)
+        samples = [{"start": start, "length": 14, "seed": [0]} for start in (theirs.prompts[0], theirs.essence)]
+        for sample, written in zip(samples, model.compute(sample_texts, samples, 1), strict=True):
+            start = len(sample["start"])
+            assert written[start:] == hf(torch.tensor([written])).logits[0, start - 1 : -1].argmax(1).tolist()
+
+
+@pytest.mark.parametrize("module", ["mlp", "attn"])
+def test_rome_with_the_mean_key(module):
+    model, hf = load("gpt2"), families.build("gpt2")
+    ((path, found),) = unchecked(model, REQUESTS[1], "rome", layer=1, strength=2, module=module, key="mean").items()
+    assert path == f"transformer.h.1.{module}.c_proj"
+    theirs = oracle.Request(model.tokenizer, REQUESTS[1], prefixes(model))
+    inverse = ridged_moment(model, hf, path).inverse()
+    assert_close(found, oracle.rome(hf, hf.get_submodule(path), theirs, inverse, 2, "mean"))
+
+
+def test_memit_in_batches_equals_one_target_at_a_time():
+    model, hf = load("llama", num_hidden_layers=8), families.build("llama", num_hidden_layers=8)
+    found = unchecked(model, REQUESTS, "memit", layer=3, strength=0.75)
+    assert list(found) == [f"model.layers.{layer}.mlp.down_proj" for layer in (2, 3)]
+    projections = [hf.get_submodule(path) for path in found]
+    before = [projection.weight.detach().clone() for projection in projections]
+    requests = [oracle.Request(model.tokenizer, request, prefixes(model)[2::4]) for request in REQUESTS]
+    moments = [ridged_moment(model, hf, path) for path in found]
+    oracle.memit(hf, hf.model.layers[3], projections, requests, moments, Memit.CAUTION * 48, 0.75)
+    for change, projection, weight in zip(found.values(), projections, before, strict=True):
+        assert_close(change, projection.weight - weight)
+
+
+@pytest.mark.parametrize(("method", "rate", "bound"), [("ft", 8e-3, math.inf), ("ft-l", 2e-3, 8e-3)])
+def test_fine_tuning(method, rate, bound):
+    model, hf = load("gpt2"), families.build("gpt2")
+    ((path, found),) = unchecked(model, REQUESTS[0], method, layer=1, strength=8).items()
+    projection = hf.get_submodule(path)
+    before = oracle.matrix(projection).clone()
+    oracle.fine_tune(hf, projection, oracle.Request(model.tokenizer, REQUESTS[0], ()), rate, bound)
+    assert_close(found, oracle.matrix(projection) - before)
+    assert found.abs().max() <= bound * 1.0001
+
+
+def test_statistics_come_in_one_pass_and_are_cached_by_the_weights(tmp_path, monkeypatch):
+    (tmp_path / "text.txt").write_text("\n".join(fact.text for fact in tr.read_facts("builtin")))
+    model, sites = load("llama", max_position_embeddings=131072), [(1, "attn"), (1, "mlp"), (3, "mlp")]
+    calls, measure = [], statistics.second_moments
+    monkeypatch.setattr(statistics, "second_moments", lambda *args: calls.append(args[3]) or measure(*args))
+
+    def moments():
+        own = Statistics(model, tr.read_corpus(tmp_path / "text.txt"), 300)
+        own.prepare(sites)
+        return [own.moment(site) for site in sites]
+
+    first = moments()
+    (texts,) = calls
+    assert sum(map(len, texts)) == 300
+    for (layer, module), moment in zip(sites, first, strict=True):
+        projection = model.hf.get_submodule(model.layout[f"{module}_projection"][layer])
+        assert_close(moment, oracle.moment(model.hf, projection, texts), 1e-5)
+    assert moments()[2].equal(first[2]) and len(calls) == 1
+    model.hf.model.layers[0].mlp.down_proj.weight.data *= 2
+    assert not moments()[2].equal(first[2])
+
+
+def test_fewer_tokens_than_the_key_is_wide_give_a_stable_solve():
+    model = load("gpt2")
+    few, many = (tr.edit(model, REQUESTS[0], layer=1, strength=2, check=False, tokens=n) for n in (10, 2000))
+    sizes = [product(*edit.changes.values()).norm() for edit in (few, many)]
+    assert sizes[0] < 10 * sizes[1]
+
+
+def test_the_sweep_runs_once_and_can_be_overruled(caplog, monkeypatch):
+    monkeypatch.setattr("trace_remote.editing.sweep.read_edits", lambda name: tr.read_edits(name)[:2])
+    caplog.set_level("INFO", "trace_remote")
+    first, again = (tr.edit(load("llama", seed=5), REQUESTS[0], check=False).history[0] for _ in range(2))
+    assert caplog.text.count("Choosing the layer") == 1
+    assert first == again
+    assert f"layer {first['edited_layers'][0]}, strength {first['strength']:g}" in caplog.text
+    chosen = tr.edit(load("llama", seed=5), REQUESTS[0], layer=3, strength=1.5, check=False).history[0]
+    assert (chosen["edited_layers"], chosen["strength"]) == ([3], 1.5)
+    assert caplog.text.count("Choosing the layer") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("mixtral", {}, "mixture of experts: edit module='attn'"),
+        ("deepseek_v3", {"layer": 2}, "another layer"),
+        ("llama", {"layer": 4}, "from 0 to 3"),
+        ("llama", {"method": "mend"}, "choose from rome, memit, ft, ft-l"),
+        ("llama", {"strength": 0}, "above 0"),
+    ],
+)
+def test_impossible_settings_are_refused(name, options, cause):
+    with pytest.raises(tr.TraceError, match=cause):
+        tr.edit(load(name), REQUESTS[0], **options)

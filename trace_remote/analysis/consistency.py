@@ -1,0 +1,72 @@
+"""Whether a model gives one answer to all the wordings of a fact."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import regex
+import xarray as xr
+
+from trace_remote.analysis.intervals import by_model, each_model, require, summarise
+from trace_remote.analysis.words import stop_words
+from trace_remote.facts.fact import find_whole
+
+_CLAUSE = regex.compile(r"[\W_]*(.*?)(?:[,;!?\n。，]|(?<!\b\p{Lu})\.|$)")
+_WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}'’-]*")
+
+
+def answer_in(text: str, objects: tuple[str, ...]) -> str:
+    """The answer that a continuation gives: a known object in its first clause, or else its first name or word."""
+    clause = _CLAUSE.match(text)
+    start, end = clause.span(1) if clause else (0, 0)
+    found = [(at, -len(name), name) for name in objects if name for at in find_whole(name.lower(), text.lower())]
+    if found and min(found)[0] <= end:
+        return min(found)[2]
+    words = list(itertools.dropwhile(lambda word: word.lower() in stop_words(), _WORD.findall(text[start:end])))
+    return " ".join(itertools.takewhile(lambda word: word[0].isupper(), words)) or "".join(words[:1]) or text.strip()
+
+
+def _answers(own: xr.Dataset) -> pd.DataFrame:
+    """One model's, a row for each wording."""
+    columns = [own[name].transpose("prompt", ...).values for name in ("prompt", "object", "old", "wordings", "answers")]
+    rows = [
+        (label, name, wording, answer_in(text, (name, old)), text)
+        for label, name, old, wordings, texts in zip(*columns, strict=True)
+        for wording, text in zip(wordings, texts, strict=True)
+        if wording
+    ]
+    return pd.DataFrame(rows, columns=["prompt", "object", "wording", "answer", "continuation"])
+
+
+def _agreement(answers: pd.Series) -> float:
+    return float(np.mean([a.lower() == b.lower() for a, b in itertools.combinations(answers, 2)]))
+
+
+def consistency_scores(consistency: xr.Dataset) -> xr.Dataset:
+    """`consistency`: the percentage of pairs of wordings with one answer, with its 95% interval `low` to `high`.
+
+    `unanimous` is the percentage of facts whose wordings all agree, and `accuracy` of wordings that give the object.
+    """
+    require(consistency, "answers", "consistency", "wording")
+
+    def scores(own: xr.Dataset) -> xr.Dataset:
+        answers = _answers(own)
+        agreement = xr.DataArray(answers.groupby("prompt").answer.apply(_agreement))
+        accuracy = (answers.answer == answers.object).groupby(answers.prompt).mean().mean()
+        shares = {"unanimous": 100 * (agreement == 1).mean(), "accuracy": 100 * accuracy, "n_facts": len(agreement)}
+        return summarise(100 * agreement, "consistency").assign(shares).assign_coords(model=own.model.item())
+
+    return by_model(scores, consistency)
+
+
+def inconsistent_facts(consistency: xr.Dataset) -> pd.DataFrame:
+    """Every wording of the facts on which a model disagrees with itself, with its answer and its continuation."""
+    require(consistency, "answers", "consistency", "wording")
+    tables = []
+    for own in each_model(consistency):
+        answers = _answers(own)
+        answers.insert(0, "model", own.model.item())
+        tables.append(answers[answers.groupby("prompt").answer.transform(_agreement) < 1])
+    return pd.concat(tables, ignore_index=True)

@@ -1,0 +1,72 @@
+"""The commands `edit`, `evaluate` and `consistency`. Each returns its exit status."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import trace_remote as tr
+from trace_remote.cli import console, inputs, views
+
+
+def _editor(args: Namespace, method: str) -> tr.Editor:
+    options = inputs.given(args, "layer", "strength", "tokens", "key", "check")
+    named = {"module": "edited_module", "corpus": "statistics"}
+    return tr.Editor(method, **options, **{own: getattr(args, name) for own, name in named.items() if name in args})
+
+
+def _requests(args: Namespace) -> list[tr.EditRequest]:
+    if "facts" in args and args.prompt is None:
+        return inputs.read(args, tr.read_edits)[: getattr(args, "n", None)]
+    if args.prompt is not None and "facts" not in args and "subject" in args and "new" in args:
+        return [tr.EditRequest(args.prompt, args.subject, args.new, **inputs.given(args, "old"))]
+    if args.prompt is None and "edits" in args and "export" in args:
+        return []
+    raise tr.TraceError('Say what to edit: either "PROMPT" --subject S --new OBJECT, or --facts FILE.')
+
+
+def edit(args: Namespace) -> int:
+    requests, editor, earlier = _requests(args), _editor(args, args.method), inputs.edits(args)
+    tr.Edit.check_destinations(getattr(args, "out", None), getattr(args, "export", None))
+    model = inputs.load(args, args.model, earlier)
+    made = None
+    if requests:
+        with console.progress_bars() as progress:
+            made = tr.edit(model, requests, editor, progress=progress)
+        # The file holds all that its check was made with.
+        whole = functools.reduce(operator.add, [*earlier, made])
+        views.show_edit(made, whole.save(getattr(args, "out", f"{whole.label}.safetensors")))
+    if "export" in args:
+        console.out.print(f"Checkpoint: {(made or earlier[-1]).export(model, args.export)}", soft_wrap=True)
+    return int(bool(made and made.failed))
+
+
+def evaluate(args: Namespace) -> int:
+    requests, corpus, edits = inputs.read(args, tr.read_edits)[: args.n], inputs.corpus(args), inputs.edits(args)
+    editors = [_editor(args, method) for method in dict.fromkeys(getattr(args, "methods", []))]
+    if not editors and ("batch" in args or _editor(args, "rome") != tr.Editor()):
+        raise tr.TraceError("These options set up an editor: name one with --method.")
+    runs: list[dict[str, Any]] = [{"method": editor, **inputs.given(args, "batch")} for editor in editors]
+    model = inputs.load(args, args.model, edits if editors else [])
+    datasets = []
+    for run in runs or [{"edit": functools.reduce(operator.add, edits) if edits else None}]:
+        with console.progress_bars() as progress:
+            datasets.append(tr.evaluate(model, requests, args.generate, args.store, progress=progress, **run))
+    results = tr.join_models(datasets)
+    folder = Path(getattr(args, "out", None) or Path(args.store) / "evaluation-report")
+    views.show_rows(tr.report.edit_score_rows(tr.analysis.edit_scores(results, corpus)), across=True)
+    console.out.print(f"Report: {tr.report.write({'evaluation': results}, folder, corpus)}", soft_wrap=True)
+    return 0
+
+
+def consistency(args: Namespace) -> int:
+    facts = inputs.read(args, tr.read_paraphrases)[: args.n]
+    model = inputs.load(args, args.model, inputs.edits(args))
+    with console.progress_bars() as progress:
+        results = tr.consistency(model, facts, args.store, progress=progress)
+    views.show_inconsistent(tr.analysis.inconsistent_facts(results))
+    views.show_rows(tr.report.consistency_rows(tr.analysis.consistency_scores(results)), across=True)
+    return 0

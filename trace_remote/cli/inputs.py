@@ -1,0 +1,46 @@
+"""From arguments to the library's objects."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import trace_remote as tr
+from trace_remote.cli import console
+
+
+def given(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if hasattr(args, name)}
+
+
+def model_options(args: Namespace) -> dict[str, Any]:
+    options = given(args, "revision", "dtype", "quantize", "device_map", "remote", "bos", "chat", "trust_remote_code")
+    return options | {"modules": dict(getattr(args, "modules", []))}
+
+
+def edits(args: Namespace) -> list[tr.Edit]:
+    return [tr.load_edit(path) for path in getattr(args, "edits", [])]
+
+
+def load(args: Namespace, name: str, applied: list[tr.Edit]) -> tr.Model:
+    model = tr.load(name, **model_options(args))
+    for edit in applied:
+        edit.apply(model)
+    console.say(f"{model.name}: {model.layers} layers, {model.layout['dtype']}, {model.path} path")
+    return model
+
+
+def read(args: Namespace, reader: Callable[..., list]) -> list:
+    return reader(args.facts, dict(getattr(args, "columns", [])), **given(args, "skip_bad", "sheet"))
+
+
+def corpus(args: Namespace) -> tr.Corpus | None:
+    return tr.read_corpus(args.corpus) if hasattr(args, "corpus") else None
+
+
+def store(args: Namespace) -> tr.Store:
+    where: dict[str, list[str]] = {}
+    for name, value in getattr(args, "where", []):
+        where.setdefault(name, []).append(value)
+    return tr.open_store(args.store, **where)

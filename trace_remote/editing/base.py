@@ -1,0 +1,39 @@
+"""The model that an edit was made for, described so that it is known again in another precision or on NDIF."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+
+from trace_remote.models.sketch import first_difference, sketch
+
+if TYPE_CHECKING:
+    from trace_remote.engine.model import Model
+
+HALF_PRECISION = 2**-7
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str
+    revision: str
+    dtype: str
+    sketch: dict[str, torch.Tensor] = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, model: Model) -> Base:
+        with model.changed(None):
+            # A sandbox can't read weights, which is not worth a job to find out.
+            values = model.call(sketch) if model.has_gradients else {}
+        return cls(model.base_name, model.revision, model.layout["dtype"], values)
+
+    def difference(self, other: Base) -> str:
+        """Why the two are not the same model; empty if they are."""
+        if not other.sketch:
+            return "" if self.revision and self.revision == other.revision else "its commit on the Hub is another"
+        if not self.sketch.keys() & other.sketch.keys():
+            return "its weights have other names"
+        name = first_difference(self.sketch, other.sketch, 1e-6 if self.dtype == other.dtype else HALF_PRECISION)
+        return f"its weights differ, as in {name}" if name else ""

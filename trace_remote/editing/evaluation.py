@@ -1,0 +1,99 @@
+"""CounterFact's measurements, of a model as it is or with each request edited in and undone in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trace_remote.editing.making import Outcome, make
+from trace_remote.editing.scoring import continuations, require_finite, score_requests
+from trace_remote.engine.sampling import Sample, sample_texts
+from trace_remote.experiments.experiment import Measurement
+from trace_remote.facts.fact import content_id
+
+if TYPE_CHECKING:
+    from trace_remote.editing.editor import Editor
+    from trace_remote.editing.methods import Method
+    from trace_remote.engine.model import Model
+    from trace_remote.facts.request import EditRequest
+    from trace_remote.store.schema import Record
+
+TEXT_TOKENS = 100
+TOP_K = 5
+
+
+@dataclass(frozen=True)
+class Evaluation(Measurement):
+    name = "evaluation"
+
+    generate: bool = True
+
+    def settings(self) -> dict[str, Any]:
+        return {"generate": self.generate}
+
+    def records(
+        self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
+    ) -> Iterator[dict[str, Record]]:
+        continuations(model, list(facts.values()))  # so that a bad prompt stops the run at once
+        return self._scored(model, list(facts.values()), Outcome())
+
+    def _scored(self, model: Model, requests: Sequence[EditRequest], outcome: Outcome) -> Iterator[dict[str, Record]]:
+        step = model.facts_at_once // (8 if self.generate else 1)
+        for start in range(0, len(requests), step):
+            own = requests[start : start + step]
+            with model.changed(outcome.changes):
+                records = score_requests(model, own)
+                texts = _generations(model, own) if self.generate else [[]] * len(own)
+            if not outcome.changes:
+                require_finite(model, own, records)
+            for request, record, written in zip(own, records, texts, strict=True):
+                record["old"] = request.old
+                record["generated"] = np.array(written or [""], dtype=object)
+                record["failed"] = outcome.failed.get(request, "")
+                record["refused"] = np.float32(request in outcome.failed and not outcome.changes)
+                record["damage"] = np.float32(outcome.damage if outcome.changes else "nan")
+            yield {request.id: record for request, record in zip(own, records, strict=True)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditorEvaluation(Evaluation):
+    editor: Editor
+    method: Method
+    batches: Sequence[Sequence[EditRequest]]
+    """The requests that are edited in together."""
+
+    def model_label(self, model: Model) -> str:
+        size = len(self.batches[0])
+        return f"{model.name} + {self.editor.label}" + (f" batch={size}" if size > 1 else "")
+
+    def settings(self) -> dict[str, Any]:
+        # A request's scores depend on which others were in its batch.
+        together = [[request.id for request in batch] for batch in self.batches if len(batch) > 1]
+        batches = {"batches": content_id(together)} if together else {}
+        return {"generate": self.generate, **self.editor.settings(self.method), **batches}
+
+    def records(
+        self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
+    ) -> Iterator[dict[str, Record]]:
+        for batch in self.batches:
+            if wanted := [request for request in batch if request.id in facts]:
+                yield from self._scored(model, wanted, make(self.method, batch, self.editor.check))
+
+
+def _generations(model: Model, requests: Sequence[EditRequest]) -> list[list[str]]:
+    """For each request, a text after each of its generation prompts, or else after its prompt."""
+    prompts = [request.generation_prompts or [request.prompt] for request in requests]
+    samples: list[Sample] = []
+    for request, own in zip(requests, prompts, strict=True):
+        for index, prompt in enumerate(own):
+            start = model.tokens.encode(prompt, len(prompt)).prompt
+            # Special tokens and a chat template don't count towards the length.
+            length = min(TEXT_TOKENS + len(start) - len(model.tokens.plain(prompt)), model.tokens.limit)
+            samples.append({"start": start, "length": length, "seed": [index, *bytes.fromhex(request.id)]})
+    written = zip(samples, model.compute(sample_texts, samples, TOP_K), strict=True)
+    texts = (model.tokens.continuation(sample["start"], ids) for sample, ids in written)
+    return [[prompt + next(texts) for prompt in own] for own in prompts]

@@ -1,0 +1,88 @@
+"""The edit file: safetensors, with its description as JSON in the header."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+
+from trace_remote.cache import replacing
+from trace_remote.editing.base import Base
+from trace_remote.engine.changes import Changes
+from trace_remote.errors import TraceError, first_line
+
+FORMAT = "trace-remote edit"
+FORMAT_VERSION = 1
+
+
+def write(path: Path, changes: Changes, base: Base, history: list[dict[str, Any]]) -> Path:
+    require_replaceable(path)
+    tensors = {f"{name}/{index}": factor for name, change in changes.items() for index, factor in enumerate(change)}
+    tensors["sketch"] = torch.stack(list(base.sketch.values()))
+    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(FORMAT_VERSION),
+        "base_model": base.name,
+        "base_revision": base.revision,
+        "base_dtype": base.dtype,
+        "sketched": json.dumps(list(base.sketch)),
+        "history": json.dumps(history),
+        "checksum": _checksum(tensors),
+    }
+    with replacing(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(tensors, metadata))
+    return path
+
+
+def require_replaceable(path: Path) -> None:
+    try:
+        if path.exists():
+            _metadata(path)
+    except TraceError:
+        raise TraceError(f"{path} exists and is not an edit file: name another, so that it is not lost.") from None
+
+
+def read(path: Path) -> tuple[Changes, Base, list[dict[str, Any]]]:
+    metadata = _metadata(path)
+    try:
+        version = int(metadata["format_version"])
+        if version <= FORMAT_VERSION:
+            return _content(metadata, safetensors.torch.load(path.read_bytes()))
+    except (KeyError, ValueError) as error:
+        raise TraceError(f"{path} is damaged: copy it again, or make the edit again.") from error
+    raise TraceError(
+        f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}: upgrade trace-remote."
+    )
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+    except (OSError, SafetensorError) as error:
+        raise TraceError(f"Can't read the edit {path} ({first_line(error)}): name a whole edit file.") from error
+    if metadata.get("format") != FORMAT:
+        raise TraceError(f"{path} is not an edit: name a file that `trace-remote edit` or Edit.save wrote.")
+    return metadata
+
+
+def _content(metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> tuple[Changes, Base, list[dict[str, Any]]]:
+    if _checksum(tensors) != metadata["checksum"]:
+        raise ValueError("the tensors have changed")
+    values = dict(zip(json.loads(metadata["sketched"]), tensors.pop("sketch"), strict=True))
+    changes: Changes = {}
+    for name in sorted(tensors):
+        module = name.rpartition("/")[0]
+        changes[module] = (*changes.get(module, ()), tensors[name])
+    base = Base(metadata["base_model"], metadata["base_revision"], metadata["base_dtype"], values)
+    return changes, base, json.loads(metadata["history"])
+
+
+def _checksum(tensors: dict[str, torch.Tensor]) -> str:
+    return hashlib.sha256(b"".join(tensors[name].numpy().tobytes() for name in sorted(tensors))).hexdigest()[:16]

@@ -1,0 +1,61 @@
+"""A request as the engine's descent wants it: the prompt in several contexts, and a text that must not drift."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from trace_remote.engine.keys import Reading, read_site
+from trace_remote.experiments.experiment import encode
+from trace_remote.facts.bundled import noise_subjects
+
+if TYPE_CHECKING:
+    from trace_remote.engine.changes import Site
+    from trace_remote.engine.descent import Goal
+    from trace_remote.engine.model import Model
+    from trace_remote.engine.rerun import Row
+    from trace_remote.facts.request import EditRequest
+
+
+def goal_of(model: Model, request: EditRequest, prefixes: Sequence[str]) -> Goal:
+    """Its first row is the bare prompt; each row is shifted from the last subject token on."""
+    bare = encode(model, request)
+    start, end = request.subject_span
+    rows: list[Row] = []
+    for prefix in ("", *prefixes):
+        if len(model.tokens.plain(prefix)) + len(bare.prompt) + len(bare.object) + 2 < model.tokens.limit or not prefix:
+            shift = len(prefix)
+            own = model.tokens.encode(
+                prefix + request.prompt, shift + len(request.prompt), (shift + start, shift + end)
+            )
+            rows.append({"ids": own.prompt + bare.object[:-1], "at": own.subject_last, "reads": len(bare.object)})
+    essence = f"{request.subject} is a"
+    anchor = model.tokens.encode(essence, len(essence), (0, len(request.subject)))
+    anchors: list[Row] = [{"ids": anchor.prompt, "at": anchor.subject_last, "reads": 1}]
+    return {"rows": rows, "target": bare.object, "anchors": anchors, "rivals": [], "norm": 1.0, "reader": None}
+
+
+def past_position_zero(goal: Goal) -> Goal:
+    """The goal without the row, if any, whose subject is the text's only token so far.
+
+    Position 0 has nearly the same huge key in every text: an edit there is an edit of everything.
+    """
+    return {**goal, "rows": [row for row in goal["rows"] if row["at"]] or goal["rows"]}
+
+
+def bare_goal(model: Model, request: EditRequest) -> Goal:
+    """The prompt alone, shifted at the last subject token or, if that is at position 0, at the next one."""
+    goal = goal_of(model, request, ())
+    (row,) = goal["rows"]
+    if row["at"] == 0 and len(row["ids"]) > row["reads"]:
+        row["at"] = 1
+        # That token's key is much the same after any other name.
+        names = {model.tokens.plain(name)[0] for name in noise_subjects()} - {row["ids"][0]}
+        goal["rivals"] = [[name, row["ids"][1]] for name in sorted(names)]
+    return goal
+
+
+def read_goals(model: Model, goals: Sequence[Goal], site: Site) -> Reading:
+    """For each goal, the mean reading over its rows, each at its first shifted token."""
+    groups = [[row["ids"][: row["at"] + 1] for row in goal["rows"]] for goal in goals]
+    return model.compute(read_site, groups, site)

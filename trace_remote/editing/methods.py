@@ -1,0 +1,214 @@
+"""The editing methods. Each proposes a change to the weights; `making.py` checks it. A new one joins `METHODS`."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+
+from trace_remote.editing.goals import bare_goal, goal_of, past_position_zero, read_goals
+from trace_remote.editing.texts import prefixes
+from trace_remote.engine.changes import Changes, Site, combine, projection_path
+from trace_remote.engine.descent import Descent, Goal, find_shifts, fine_tune
+from trace_remote.engine.keys import read_site
+from trace_remote.models.matrices import matrix_shape
+
+if TYPE_CHECKING:
+    from trace_remote.editing.statistics import Statistics
+    from trace_remote.engine.model import Model
+    from trace_remote.facts.request import EditRequest
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """A method with its settings, on one model."""
+
+    model: Model
+    statistics: Statistics
+    module: str
+    layer: int
+    strength: float
+    key: str = "fitted"
+
+    depths: ClassVar[tuple[float, ...]]
+    """The layers that a sweep tries, as shares of the model's depth."""
+    strengths: ClassVar[tuple[float, ...]]
+    """The strengths that it tries; the first is used while it chooses the layer."""
+    together: ClassVar[bool] = True
+    """Whether several requests are made at once, or one after another."""
+    needs_statistics: ClassVar[bool] = True
+
+    @property
+    def site(self) -> Site:
+        return self.layer, self.module
+
+    @property
+    def sites(self) -> list[Site]:
+        """All that it changes."""
+        return [self.site]
+
+    @abstractmethod
+    def propose(self, requests: Sequence[EditRequest]) -> Changes: ...
+
+    @abstractmethod
+    def improve(
+        self, changes: Changes, requests: Sequence[EditRequest], missed: list[EditRequest], attempt: int
+    ) -> Changes:
+        """A change to replace one that missed some of the requests. `attempt` counts from 1."""
+
+    def drafts(self, requests: Sequence[EditRequest]) -> list[tuple[Changes, Sequence[EditRequest]]]:
+        """Quick changes for a sweep to judge, each with the requests that it is for."""
+        return [(self.propose(requests), requests)]
+
+
+class _ValueEditor(Method):
+    """Optimise the value at the subject's last token, then solve for the least change that gives it."""
+
+    def _descent(self, attempt: int = 0) -> Descent:
+        settings = {"steps": 20, "rate": 0.5, "stop_below": 0.05, "drift_weight": 0.0625, "decay": 0.5}
+        return Descent(**settings, clamp=self.strength * max(attempt, 1))  # type: ignore[typeddict-item]
+
+    def _goals(self, requests: Sequence[EditRequest], openings: Sequence[str]) -> list[Goal]:
+        return [past_position_zero(goal_of(self.model, request, openings)) for request in requests]
+
+    def _few_prefixes(self) -> list[str]:
+        return prefixes(self.model)[2::4]
+
+    def improve(
+        self, changes: Changes, requests: Sequence[EditRequest], missed: list[EditRequest], attempt: int
+    ) -> Changes:
+        """Add a change that is aimed at the bare prompts alone."""
+        with self.model.changed(changes):
+            return combine(changes, *self._solve([bare_goal(self.model, request) for request in missed], attempt))
+
+    def _directions(self, site: Site, goals: list[Goal], keys: torch.Tensor) -> torch.Tensor:
+        """C^-1 k for each goal, with the keys of its rivals counted in C."""
+        directions = self.statistics.solve(site, keys)
+        for goal, direction in zip(goals, directions, strict=True):
+            if goal["rivals"]:
+                rivals = self.model.compute(read_site, [[text] for text in goal["rivals"]], site)["key"].double()
+                solved = self.statistics.solve(site, rivals)
+                overlaps = rivals @ solved.T + torch.eye(len(rivals))
+                direction -= torch.linalg.solve(overlaps, rivals @ direction) @ solved
+        return directions
+
+    @abstractmethod
+    def _solve(self, goals: list[Goal], attempt: int = 0) -> list[Changes]: ...
+
+
+class Rome(_ValueEditor):
+    depths = (0.1, 0.18, 0.26, 0.34, 0.42)
+    strengths = (4.0, 2.5, 6.0)
+    together = False
+
+    def propose(self, requests: Sequence[EditRequest]) -> Changes:
+        (request,) = requests
+        goal = goal_of(self.model, request, prefixes(self.model))
+        return self._solve([past_position_zero(goal) if self.key == "fitted" else goal])[0]
+
+    def drafts(self, requests: Sequence[EditRequest]) -> list[tuple[Changes, Sequence[EditRequest]]]:
+        changes = self._solve(self._goals(requests, self._few_prefixes()))
+        return [(own, [request]) for own, request in zip(changes, requests, strict=True)]
+
+    def _solve(self, goals: list[Goal], attempt: int = 0) -> list[Changes]:
+        """For each goal alone: W' = W + d (C^-1 k)^T / (k^T C^-1 k)."""
+        mean = read_goals(self.model, goals, self.site)
+        own = mean
+        if self.key == "prompt":
+            own = read_goals(self.model, [{**goal, "rows": goal["rows"][:1]} for goal in goals], self.site)
+        directions = self._directions(self.site, goals, mean["key"])
+        readers = (directions / (directions * own["key"]).sum(1, keepdim=True)).float()
+        for goal, norm, reader in zip(goals, own["value_norm"], readers, strict=True):
+            goal.update({"norm": float(norm), "reader": reader if self.key == "fitted" else None})
+        shifts = self.model.compute(find_shifts, self.site, goals, self._descent(attempt))
+        path = projection_path(self.model.layout, self.site)
+        return [{path: (shift[:, None], reader[None])} for shift, reader in zip(shifts, readers, strict=True)]
+
+
+class Memit(_ValueEditor):
+    depths = (0.18, 0.26, 0.34)
+    strengths = (0.75, 0.5)
+    CAUTION = 2.0
+    """Lambda, in units of the key's width, which is the mean of k^T C^-1 k over ordinary text."""
+
+    @property
+    def sites(self) -> list[Site]:
+        span = min(5, math.ceil(self.model.layers / 6))
+        lower = [(layer, self.module) for layer in range(max(0, self.layer - span + 1), self.layer + 1)]
+        return [site for site in lower if projection_path(self.model.layout, site)]
+
+    def propose(self, requests: Sequence[EditRequest]) -> Changes:
+        return self._solve(self._goals(requests, self._few_prefixes()))[0]
+
+    def _solve(self, goals: list[Goal], attempt: int = 0) -> list[Changes]:
+        top = read_goals(self.model, goals, self.site)
+        for goal, norm in zip(goals, top["state"].norm(dim=1) / top["gain"][:, 0], strict=True):
+            goal["norm"] = float(norm)
+        targets = top["state"] + top["gain"] * self.model.compute(find_shifts, self.site, goals, self._descent(attempt))
+        return [self.spread(goals, targets, top["state"])]
+
+    def spread(self, goals: list[Goal], targets: torch.Tensor, states: torch.Tensor) -> Changes:
+        """Layer by layer, make up a share of what the top layer's states still lack of their targets."""
+        changes: Changes = {}
+        for done, site in enumerate(self.sites):
+            with self.model.changed(changes):
+                own = read_goals(self.model, goals, site)
+                if done:
+                    states = (own if site == self.site else read_goals(self.model, goals, self.site))["state"]
+            residuals = (targets - states) / own["gain"] / (len(self.sites) - done)
+            # R K^T (lambda C + K K^T)^-1 = R (lambda + K^T C^-1 K)^-1 (C^-1 K)^T, which stays in two factors.
+            keys = own["key"].double()
+            directions = self._directions(site, goals, keys)
+            overlaps = keys @ directions.T
+            overlaps.diagonal().add_(self.CAUTION * keys.shape[1])
+            writers = torch.linalg.solve(overlaps, residuals.double())
+            changes = combine(
+                changes, {projection_path(self.model.layout, site): (writers.T.float(), directions.float())}
+            )
+        return changes
+
+
+class FineTuning(Method):
+    """Its strength is Adam's rate, in thousandths."""
+
+    depths = (0.0, 0.25, 0.5, 0.75)
+    strengths = (0.5, 2.0)
+    needs_statistics = False
+
+    def _descent(self, attempt: int) -> Descent:
+        settings = {"stop_below": 0.01, "drift_weight": 0.0, "decay": 0.0}
+        return Descent(**settings, steps=25 << attempt, rate=self.strength / 1000, clamp=math.inf)  # type: ignore[typeddict-item]
+
+    def propose(self, requests: Sequence[EditRequest]) -> Changes:
+        return self.improve({}, requests, [], 0)
+
+    def improve(
+        self, changes: Changes, requests: Sequence[EditRequest], missed: list[EditRequest], attempt: int
+    ) -> Changes:
+        """Start again, with more steps."""
+        goals = [goal_of(self.model, request, ()) for request in requests]
+        for goal in goals:
+            goal["anchors"], goal["rows"][0]["at"] = [], 0
+        path = projection_path(self.model.layout, self.site)
+        shape = matrix_shape(self.model.projections()[path])
+        return {path: (self.model.compute(fine_tune, self.site, shape, goals, self._descent(attempt)),)}
+
+    def drafts(self, requests: Sequence[EditRequest]) -> list[tuple[Changes, Sequence[EditRequest]]]:
+        # These can't share passes, so half of them must do.
+        return [(self.propose([request]), [request]) for request in requests[::2]]
+
+
+class BoundedFineTuning(FineTuning):
+    """Its strength is the most that any weight may change, in thousandths."""
+
+    strengths = (2.0, 0.5, 8.0)
+
+    def _descent(self, attempt: int) -> Descent:
+        return {**super()._descent(attempt), "rate": self.strength / 4000, "clamp": self.strength / 1000}
+
+
+METHODS: dict[str, type[Method]] = {"rome": Rome, "memit": Memit, "ft": FineTuning, "ft-l": BoundedFineTuning}

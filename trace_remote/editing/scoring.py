@@ -1,0 +1,84 @@
+"""How likely a model finds the new and the old object after each of a request's prompts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trace_remote.engine.texts import Continuation, score_texts
+from trace_remote.errors import TraceError
+from trace_remote.facts.fact import join
+
+if TYPE_CHECKING:
+    from trace_remote.engine.model import Model
+    from trace_remote.facts.request import EditRequest
+    from trace_remote.store.schema import Record
+
+
+def continuation(model: Model, prompt: str, answer: str) -> Continuation:
+    encoding = model.tokens.encode(join(prompt, answer), len(prompt))
+    return encoding.prompt, encoding.object
+
+
+def greedy_text(model: Model, wanted: list[int], likeliest: list[int]) -> str:
+    """What greedy decoding says. Teacher forcing agrees with it up to and including the first wrong token."""
+    right = next((index for index, token in enumerate(likeliest) if token != wanted[index]), len(wanted))
+    anchor = model.tokens.plain("a")[-1:]
+    return model.tokens.continuation(anchor, anchor + likeliest[: right + 1]).strip()
+
+
+def questions(request: EditRequest) -> list[tuple[str, str]]:
+    """Its prompt, paraphrases and neighbours, each with the answer that the new object competes with."""
+    return [*((prompt, request.old) for prompt in (request.prompt, *request.paraphrases)), *request.neighbours]
+
+
+def continuations(model: Model, requests: Sequence[EditRequest]) -> dict[tuple[str, str], Continuation]:
+    return {
+        (prompt, answer): continuation(model, prompt, answer)
+        for request in requests
+        for prompt, old in questions(request)
+        for answer in (request.object, old)
+        if answer
+    }
+
+
+def score_requests(model: Model, requests: Sequence[EditRequest]) -> list[Record]:
+    """For each request: mean per-token NLLs of [new, old], and whether greedy decoding gives the new object."""
+    texts = continuations(model, requests)
+    scores = dict(zip(texts, model.compute(score_texts, list(texts.values())), strict=True))
+    records = []
+    for request in requests:
+        asked = questions(request)
+        nll = np.array(
+            [
+                [-np.mean(scores[prompt, answer][0]) if answer else np.nan for answer in (request.object, old)]
+                for prompt, old in asked
+            ],
+            dtype=np.float32,
+        )
+        own = [(prompt, request.object) for prompt, _ in asked[: 1 + len(request.paraphrases)]]
+        exact = np.array([scores[pair][1] == texts[pair][1] for pair in own], dtype=np.float32)
+        records.append(
+            {
+                "nll_rewrite": nll[0],
+                "nll_paraphrase": _at_least_one(nll[1 : len(own)]),
+                "nll_neighbour": _at_least_one(nll[len(own) :]),
+                "exact_rewrite": exact[0],
+                "exact_paraphrase": _at_least_one(exact[1:]),
+                "greedy": greedy_text(model, texts[own[0]][1], scores[own[0]][1]),
+            }
+        )
+    return records
+
+
+def require_finite(model: Model, requests: Sequence[EditRequest], records: Sequence[Record]) -> None:
+    for request, record in zip(requests, records, strict=True):
+        if np.isnan(record["nll_rewrite"][0]):
+            raise TraceError(f"{model.name} overflowed on {request.prompt!r}: use bfloat16 or float32.")
+
+
+def _at_least_one(values: np.ndarray) -> np.ndarray:
+    """A file can't hold an empty dimension."""
+    return values if len(values) else np.full((1, *values.shape[1:]), np.nan, dtype=values.dtype)

@@ -1,0 +1,111 @@
+"""C, the second moment of a matrix's keys in ordinary text: it tells which directions an edit must leave alone."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from trace_remote.cache import replacing
+from trace_remote.editing.texts import model_cache, own_text
+from trace_remote.engine.changes import Site, projection_path
+from trace_remote.engine.keys import second_moments
+from trace_remote.errors import TraceError
+from trace_remote.models.matrices import matrix_shape
+
+if TYPE_CHECKING:
+    from trace_remote.engine.model import Model
+    from trace_remote.facts.corpus import Corpus
+
+log = logging.getLogger(__name__)
+
+TOKENS_PER_DIMENSION = 8
+MOST_TOKENS = 20_000_000
+PARAGRAPH_TOKENS = 128
+RIDGE = 0.05
+"""Added to C's diagonal, as a share of its median. A few huge keys at position 0 would mislead the mean."""
+
+
+class Statistics:
+    """Of the unedited model, from a corpus or else from its own text."""
+
+    def __init__(self, model: Model, corpus: Corpus | None = None, tokens: int | None = None) -> None:
+        self._model = model
+        self._corpus = corpus
+        self._tokens = tokens or TOKENS_PER_DIMENSION * max(
+            matrix_shape(module)[1] for module in model.projections().values()
+        )
+
+    @cached_property
+    def name(self) -> str:
+        """Tells these statistics from others of the same model."""
+        if self._corpus is None:
+            return f"own-{self._tokens}"
+        return f"corpus-{hashlib.sha256(repr(self._texts).encode()).hexdigest()[:12]}"
+
+    @cached_property
+    def _texts(self) -> list[list[int]]:
+        if self._corpus is None:
+            return own_text(self._model, self._tokens)
+        tokens, texts, room = self._model.tokens, [], self._tokens
+        for _, paragraph in self._corpus:
+            if ids := tokens.plain(paragraph[: 20 * PARAGRAPH_TOKENS]):
+                texts.append((tokens.leading + ids)[: min(PARAGRAPH_TOKENS, tokens.limit, room)])
+                room -= len(texts[-1])
+            if not room:
+                return texts
+        if not texts:
+            raise TraceError(f"{self._corpus.name} holds no text: name another corpus.")
+        log.warning("%s has only %d of the %d tokens wanted.", self._corpus.name, self._tokens - room, self._tokens)
+        return texts
+
+    def _path(self, site: Site) -> Path:
+        return model_cache(self._model) / f"keys-{self.name}-{site[1]}-{site[0]}.safetensors"
+
+    def prepare(self, sites: Iterable[Site]) -> None:
+        """Measure, in one pass, those that the cache lacks."""
+        if missing := sorted({site for site in sites if not self._path(site).exists()}):
+            log.info("Collecting key statistics from %s tokens; they are cached.", f"{self._tokens:,}")
+            with self._model.changed(None):
+                moments = self._model.compute(second_moments, self._texts, missing)
+            for site, moment in zip(missing, moments, strict=True):
+                if not moment.isfinite().all():
+                    raise TraceError(f"{self._model.name} overflowed in its keys: use bfloat16 or float32.")
+                with replacing(self._path(site)) as scratch:
+                    scratch.write_bytes(safetensors.torch.save({"moment": moment}))
+
+    def moment(self, site: Site) -> torch.Tensor:
+        """(in, in)"""
+        try:
+            return safetensors.torch.load_file(self._path(site))["moment"]
+        except (OSError, SafetensorError):
+            self._path(site).unlink(missing_ok=True)
+        self.prepare([site])
+        return safetensors.torch.load_file(self._path(site))["moment"]
+
+    def solve(self, site: Site, keys: torch.Tensor) -> torch.Tensor:
+        """C^-1 k for keys (key, in), in float64."""
+        memo, path = self._model.memo, self._path(site)
+        # Only the last factor is kept: for a large model, each takes gigabytes.
+        if memo.get("factor", (None,))[0] != path:
+            memo.pop("factor", None)
+            memo["factor"] = (path, self._factor(site))
+        half = torch.linalg.solve_triangular(memo["factor"][1], keys.double().T, upper=False)
+        return torch.linalg.solve_triangular(memo["factor"][1].T, half, upper=True).T
+
+    def _factor(self, site: Site) -> torch.Tensor:
+        moment = self.moment(site).double()
+        diagonal = moment.diagonal()
+        diagonal += RIDGE * diagonal[diagonal > 0].median() + 1e-6 * diagonal
+        factor, failed = torch.linalg.cholesky_ex(moment)
+        if failed:
+            path = projection_path(self._model.layout, site)
+            raise TraceError(f"The keys of {path} are too alike to solve for: collect statistics from more tokens.")
+        return factor

@@ -1,0 +1,82 @@
+"""Choose a method's layer and strength by trying them on the bundled requests, once for each model."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trace_remote.editing.checks import MOST_DAMAGE, damage
+from trace_remote.editing.methods import Method
+from trace_remote.editing.scoring import score_requests
+from trace_remote.editing.texts import remembered
+from trace_remote.facts.bundled import BUILTIN
+from trace_remote.facts.fact import content_id
+from trace_remote.facts.reading import read_edits
+
+log = logging.getLogger(__name__)
+
+TIE = 0.005
+LEAK_NATS = 25
+"""On CounterFact, NS falls by about a 25th for each nat by which the bundled neighbours move."""
+
+
+def tuned(candidates: Sequence[Method], strengths: Sequence[float]) -> Method:
+    """The best of these layers, then the best of the strengths there."""
+    first = candidates[0]
+    if len(candidates) == len(strengths) == 1:
+        return first
+    statistics = first.statistics.name if first.needs_statistics else ""
+    question = [first.module, first.key, statistics, [method.layer for method in candidates], strengths]
+    name = f"sweep-{type(first).__name__.lower()}-{content_id(question)}"
+    chosen = remembered(first.model, name, lambda: _sweep(candidates, strengths))
+    return replace(first, layer=chosen["layer"], strength=chosen["strength"])
+
+
+def _sweep(candidates: Sequence[Method], strengths: Sequence[float]) -> dict[str, Any]:
+    model = candidates[0].model
+    log.info("Choosing the layer and strength for %s; the choice is remembered.", model.name)
+    if candidates[0].needs_statistics:
+        candidates[0].statistics.prepare(site for method in candidates for site in method.sites)
+    requests = [
+        request for request in read_edits(BUILTIN) if len(model.tokens.plain(request.text)) < model.tokens.limit
+    ]
+    before = dict(zip(requests, score_requests(model, requests), strict=True))
+
+    def trial(method: Method) -> float:
+        scores = []
+        for index, (changes, own) in enumerate(method.drafts(requests)):
+            with model.changed(changes):
+                # Damage is seldom particular to one request, so a few tell.
+                is_sound = index % 4 or damage(model) <= MOST_DAMAGE
+                after = score_requests(model, own)
+            scores += [
+                _merits(before[request], record) * bool(is_sound) for request, record in zip(own, after, strict=True)
+            ]
+        merits = np.nan_to_num(scores).mean(0)
+        quality = float(len(merits) / (1 / merits.clip(min=1e-9)).sum())
+        log.info("  layer %d, strength %g: quality %.1f", method.layer, method.strength, 100 * quality)
+        return quality
+
+    qualities = [trial(method) for method in candidates]
+    # Of layers that so few requests can't tell apart, the last is the quickest to edit.
+    index = max(index for index, quality in enumerate(qualities) if quality >= max(qualities) - TIE)
+    by_strength = [qualities[index], *(trial(replace(candidates[index], strength=other)) for other in strengths[1:])]
+    return {"layer": candidates[index].layer, "strength": strengths[int(np.argmax(by_strength))]}
+
+
+def _merits(before: dict[str, Any], after: dict[str, Any]) -> np.ndarray:
+    """Efficacy, generalisation and specificity, from 0 to 1. They are smooth, since few requests are tried."""
+
+    def lead(record: dict[str, Any], prompts: str) -> np.ndarray:
+        """Of the new object over the old, in nats."""
+        return np.diff(record[f"nll_{prompts}"])[..., 0]
+
+    def preferred(prompts: str) -> float:
+        return float(np.mean(1 + np.tanh(lead(after, prompts) / 4)) / 2)
+
+    leak = abs(lead(after, "neighbour") - lead(before, "neighbour"))
+    return np.array([preferred("rewrite"), preferred("paraphrase"), np.exp(-leak / LEAK_NATS).mean()])

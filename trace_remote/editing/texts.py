@@ -1,0 +1,70 @@
+"""The texts that editing needs, written by the unedited model itself so that nothing has to be downloaded."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trace_remote.cache import cache_folder, replacing
+from trace_remote.engine.sampling import Sample, sample_texts
+from trace_remote.facts.fact import content_id
+
+if TYPE_CHECKING:
+    from trace_remote.engine.model import Model
+
+PREFIX_LENGTHS = (5,) * 10 + (10,) * 10
+SAMPLE_LENGTH = 40
+OPENINGS = (
+    "The", "In", "He", "She", "It", "A", "After", "On", "This", "When", "By", "At", "They", "His", "According to",
+    "Born in", "During the", "One of the", "Its", "As", "From", "Located in", "The first", "Although",
+)  # fmt: skip
+
+
+def model_cache(model: Model) -> Path:
+    """The folder for what follows from these weights, edits aside."""
+    return cache_folder("models", content_id({key: value for key, value in model.identity().items() if key != "edits"}))
+
+
+def remembered(model: Model, name: str, compute: Callable[[], Any]) -> Any:
+    """Plain data about the unedited model, computed once."""
+    path = model_cache(model) / f"{name}.json"
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        with model.changed(None):
+            value = compute()
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(value))
+    return value
+
+
+def _sample(model: Model, lengths: list[int], top_k: int) -> list[list[int]]:
+    tokens = model.tokens
+    samples: list[Sample] = [
+        {
+            "start": tokens.leading + tokens.plain(OPENINGS[index % len(OPENINGS)]),
+            "length": min(len(tokens.leading) + length, tokens.limit),
+            "seed": [top_k, index],
+        }
+        for index, length in enumerate(lengths)
+    ]
+    return model.compute(sample_texts, samples, top_k)
+
+
+def prefixes(model: Model) -> list[str]:
+    """Openings to put before a prompt, so that an edit holds wherever the subject stands. The short ones are first."""
+
+    def write() -> list[str]:
+        texts = map(model.tokens.text, _sample(model, list(PREFIX_LENGTHS), 5))
+        # A byte that begins a character would come back as three tokens.
+        return [" ".join(text.replace("\ufffd", "").split()).rstrip(".,") + ". " for text in texts]
+
+    return remembered(model, "prefixes", write)
+
+
+def own_text(model: Model, tokens: int) -> list[list[int]]:
+    """About that many tokens of the model's own writing."""
+    count = -(-tokens // SAMPLE_LENGTH)
+    return remembered(model, f"text-{count}", lambda: _sample(model, [SAMPLE_LENGTH] * count, 500))

@@ -1,0 +1,66 @@
+"""Let the model write. Runs on NDIF too: see `job.py` for what that allows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import nnsight
+import numpy as np
+import torch
+
+from trace_remote.engine.changes import apply_changes
+from trace_remote.engine.texts import padded
+from trace_remote.models.sites import module_at
+
+if TYPE_CHECKING:
+    from trace_remote.engine.job import Budget
+    from trace_remote.models.layout import Layout
+
+
+class Sample(TypedDict):
+    start: list[int]
+    length: int
+    """In tokens, the start included. No token ends a sample early."""
+    seed: list[int]
+    """Each has its own draws, so that its text does not depend on the batch."""
+
+
+def sample_texts(model: Any, layout: Layout, budget: Budget, samples: list[Sample], top_k: int) -> list[list[int]]:
+    """Each sample's tokens, each drawn from the `top_k` likeliest."""
+    order = sorted(range(len(samples)), key=lambda index: len(samples[index]["start"]))
+    longest = max(sample["length"] for sample in samples)
+    # A cache holds two states of a token for each layer, where a base run holds three and more besides.
+    rows = min(budget["head"], (4 * budget["base"] if layout["cache"] else budget["block"]) // longest)
+    texts = {}
+    with torch.no_grad():
+        for batch in np.array_split(order, -(-len(order) // max(rows, 1))):
+            written = _sample_batch(model, layout, [samples[index] for index in batch], top_k)
+            texts.update(zip(batch.tolist(), written, strict=True))
+    return [texts[index] for index in range(len(samples))]
+
+
+def _sample_batch(model: Any, layout: Layout, samples: list[Sample], top_k: int) -> list[list[int]]:
+    """All rows advance from the shortest start, a longer one reading its own tokens, so nothing is ever padded."""
+    lengths = [max(sample["length"], len(sample["start"])) for sample in samples]
+    ids = padded([sample["start"] + [0] * (max(lengths) - len(sample["start"])) for sample in samples])
+    given = torch.tensor([len(sample["start"]) for sample in samples])
+    draws = torch.tensor(np.array([np.random.RandomState(sample["seed"]).rand(max(lengths)) for sample in samples]))
+    cache, seen = {}, 0
+    for position in range(int(given.min()), max(lengths)):
+        with model.trace(input_ids=ids[:, seen:position], use_cache=bool(layout["cache"]), **cache):
+            step = nnsight.save(_likeliest(model, layout, top_k))
+        weights, tokens, kept = step
+        if kept is not None:
+            cache, seen = {layout["cache"]: kept}, position
+        choice = (weights.cumsum(1) < draws[:, position, None]).sum(1, keepdim=True).clamp(max=weights.shape[1] - 1)
+        ids[:, position] = torch.where(position < given, ids[:, position], tokens.gather(1, choice)[:, 0])
+    return [row[:length] for row, length in zip(ids.tolist(), lengths, strict=True)]
+
+
+def _likeliest(model: Any, layout: Layout, top_k: int) -> tuple[torch.Tensor, torch.Tensor, Any]:
+    apply_changes(model, layout)
+    head = module_at(model, layout["head"])
+    head.input = head.input[:, -1:]
+    output = model.output
+    logits, tokens = output.logits[:, -1].topk(min(top_k, output.logits.shape[-1]))
+    return logits.double().softmax(1).cpu(), tokens.cpu(), output.get(layout["cache"])

@@ -1,0 +1,92 @@
+"""Score continuations of many texts, with no patch. Runs on NDIF too: see `job.py` for what that allows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import nnsight
+import torch
+
+from trace_remote.engine.changes import apply_changes
+from trace_remote.engine.readout import read_out
+from trace_remote.models.sites import module_at, skip_head, tensor_of
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+
+    from trace_remote.engine.job import Budget
+    from trace_remote.models.layout import Layout
+
+Continuation: TypeAlias = tuple[list[int], list[int]]
+"""The tokens that are given, and those that are scored after them."""
+
+PASS_COST = 40
+"""Fetching the weights for one more pass costs about as much as this many tokens of padding."""
+
+
+def batches_by_length(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
+    """Indices of rows that share a pass of at most that many tokens, with little padding."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lambda index: lengths[index]):
+        padding = len(batch) * lengths[index] - sum(lengths[other] for other in batch)
+        if batch and ((len(batch) + 1) * lengths[index] > tokens or padding > max(PASS_COST, tokens // 30)):
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+def padded(rows: Sequence[Sequence[int]]) -> torch.Tensor:
+    """(row, position). The padding follows the text, where a causal model can't see it."""
+    length = max(len(row) for row in rows)
+    return torch.tensor([[*row, *[0] * (length - len(row))] for row in rows], dtype=torch.long)
+
+
+def score_texts(
+    model: Any, layout: Layout, budget: Budget, continuations: list[Continuation]
+) -> list[tuple[list[float], list[int]]]:
+    """For each scored token of each continuation: its log-probability, and the likeliest token in its place."""
+    texts = [(*given, *scored[:-1]) for given, scored in continuations]
+    # A text that begins another needs no row of its own, and sorting puts it just before that one.
+    rows: list[tuple[int, ...]] = []
+    row_of = {}
+    for text in sorted(set(texts), reverse=True):
+        if not rows or rows[-1][: len(text)] != text:
+            rows.append(text)
+        row_of[text] = len(rows) - 1
+    wanted: list[dict[int, dict[int, None]]] = [{} for _ in rows]
+    for text, (given, scored) in zip(texts, continuations, strict=True):
+        for position, token in enumerate(scored, len(given) - 1):
+            wanted[row_of[text]].setdefault(position, {})[token] = None
+
+    found = {}
+    waiting, places = [], []
+    batches = list(batches_by_length([len(row) for row in rows], budget["block"]))
+    with torch.no_grad():
+        for batch in batches:
+            reads = [(index, position) for index, row in enumerate(batch) for position in wanted[row]]
+            with model.trace(input_ids=padded([rows[row] for row in batch]), use_cache=False):
+                states = nnsight.save(_final_states(model, layout, torch.tensor(reads)))
+            waiting.append(states)
+            places += [(batch[index], position) for index, position in reads]
+            if len(places) >= budget["head"] // 2 or batch is batches[-1]:
+                for states in torch.cat(waiting).chunk(-(-len(places) // budget["head"])):
+                    own, places = places[: len(states)], places[len(states) :]
+                    tokens = [list(wanted[row][position]) for row, position in own]
+                    log_p, top = read_out(model, layout, states, padded(tokens), 1)
+                    for place, asked, values, (best,) in zip(own, tokens, log_p.tolist(), top.tolist(), strict=True):
+                        found[place] = (dict(zip(asked, values, strict=False)), best)
+                waiting = []
+    answers = []
+    for text, (given, scored) in zip(texts, continuations, strict=True):
+        read = [(*found[row_of[text], position], token) for position, token in enumerate(scored, len(given) - 1)]
+        answers.append(([log_p[token] for log_p, _, token in read], [best for _, best, _ in read]))
+    return answers
+
+
+def _final_states(model: Any, layout: Layout, reads: torch.Tensor) -> torch.Tensor:
+    apply_changes(model, layout)
+    states = tensor_of(module_at(model, layout["hidden"][-1]).output)[reads[:, 0], reads[:, 1]]
+    skip_head(model, layout)
+    return states

@@ -1,0 +1,82 @@
+"""A request to change a fact, with the prompts by which to judge the change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trace_remote.errors import TraceError
+from trace_remote.facts.fact import Fact, clean_prompts, content_id, require_text
+
+
+@dataclass(frozen=True)
+class EditRequest(Fact):
+    """The fact that a model should hold after the edit: its `object` is the new one.
+
+    >>> EditRequest("{} is located in", "The Louvre", "Rome", old="Paris").text
+    'The Louvre is located in Rome'
+    """
+
+    old: str = field(default="", kw_only=True)
+    """The true object. Without it there is no preference to measure, only exact match."""
+    neighbours: Sequence[Any] = field(default=(), kw_only=True, repr=False)
+    """Prompts whose answer should not change, each with that answer. A prompt alone has the answer `old`."""
+    generation_prompts: Sequence[str] = field(default=(), kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.old:
+            require_text("old object", self.old)
+        listed = [self.neighbours] if isinstance(self.neighbours, str) else self.neighbours
+        pairs = [(neighbour, self.old) if isinstance(neighbour, str) else neighbour for neighbour in listed]
+        for _, answer in pairs:
+            require_text("neighbours' answer (the old object, as a rule)", answer)
+        prompts = clean_prompts("neighbour", [prompt for prompt, _ in pairs])
+        cleaned = {
+            "old": self.old.strip(),
+            "neighbours": tuple(zip(prompts, (answer.strip() for _, answer in pairs), strict=True)),
+            "generation_prompts": clean_prompts("generation prompt", self.generation_prompts, self.subject),
+        }
+        for name, value in cleaned.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def id(self) -> str:
+        return content_id([super().id, self.old, self.paraphrases, self.neighbours, self.generation_prompts])
+
+
+def distinct_requests(requests: EditRequest | Iterable[EditRequest]) -> dict[str, EditRequest]:
+    """The requests by id, in their order."""
+    listed = [requests] if isinstance(requests, Fact) else list(requests)
+    if not listed or not all(isinstance(request, EditRequest) for request in listed):
+        raise TraceError("There are no edit requests: give an EditRequest or a list of them, as read_edits returns.")
+    return {request.id: request for request in listed}
+
+
+def require_no_conflict(requests: Iterable[EditRequest]) -> None:
+    """Refuse two new objects for one prompt, or for one subject and relation."""
+    first: dict[tuple[str, ...], EditRequest] = {}
+    for request in requests:
+        for question in [(request.prompt,), *[(request.subject, request.relation)] * bool(request.relation)]:
+            other = first.setdefault(question, request)
+            if other.object != request.object:
+                raise TraceError(f"The requests {other.text!r} and {request.text!r} conflict: keep one of them.")
+
+
+def with_paraphrases(facts: Iterable[Fact]) -> list[EditRequest]:
+    """Each fact that has several wordings, once. Facts with one subject, relation and object are wordings of one."""
+    groups: dict[tuple[str, ...], list[Fact]] = {}
+    for fact in facts:
+        groups.setdefault((fact.subject, fact.relation, fact.object), []).append(fact)
+    merged = []
+    for first, *others in groups.values():
+        _, *paraphrases = dict.fromkeys(
+            prompt for fact in (first, *others) for prompt in (fact.prompt, *fact.paraphrases)
+        )
+        if paraphrases:
+            fields = (first.prompt, first.subject, first.object, first.relation, first.source, first.subject_at)
+            merged.append(EditRequest(*fields, paraphrases=paraphrases, old=getattr(first, "old", "")))
+    if not merged:
+        raise TraceError("None of these facts has a paraphrase: add a paraphrases column, or a row for each wording.")
+    return merged

@@ -1,0 +1,47 @@
+"""Results as rows of text, header first, for the page and the terminal."""
+
+from __future__ import annotations
+
+import xarray as xr
+
+SCORE_NAMES = {
+    "S": "S, overall",
+    "ES": "ES, efficacy",
+    "PS": "PS, generalisation",
+    "NS": "NS, specificity",
+    "EM": "EM",
+    "PM": "PM",
+    "NM": "NM",
+    "exact": "Exact match",
+    "exact_paraphrase": "Exact, paraphrases",
+    "GE": "GE, fluency",
+    "RS": "RS, consistency",
+}
+
+
+def with_interval(value: xr.DataArray, low: xr.DataArray, high: xr.DataArray, digits: int = 1) -> str:
+    if value.isnull():
+        return "n/a"
+    bounds = "" if low.isnull() else f"  [{float(low):z.{digits}f}, {float(high):z.{digits}f}]"
+    return f"{float(value):z.{digits}f}{bounds}"
+
+
+def edit_score_rows(scores: xr.Dataset) -> list[list[str]]:
+    """`analysis.edit_scores`, a row for each model."""
+    names = [name for name in SCORE_NAMES if scores[name].notnull().any()]
+    rows = [["Model", *(SCORE_NAMES[name] for name in names), "Requests", "Refused"]]
+    for model in scores.model.values:
+        own = scores.sel(model=model)
+        cells = [with_interval(own[name], own[f"{name}_low"], own[f"{name}_high"]) for name in names]
+        rows.append([str(model), *cells, str(int(own.n_requests)), str(int(own.n_refused))])
+    return rows
+
+
+def consistency_rows(scores: xr.Dataset) -> list[list[str]]:
+    """`analysis.consistency_scores`, a row for each model."""
+    rows = [["Model", "Pairs that agree (%)", "Facts with one answer (%)", "Answers that are right (%)", "Facts"]]
+    for model in scores.model.values:
+        own = scores.sel(model=model)
+        shares = [f"{float(own[name]):.1f}" for name in ("unanimous", "accuracy")]
+        rows.append([str(model), with_interval(own.consistency, own.low, own.high), *shares, str(int(own.n_facts))])
+    return rows

@@ -1,0 +1,132 @@
+"""Editing, evaluation and consistency as functions."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import xarray as xr
+
+from trace_remote.editing.base import Base
+from trace_remote.editing.consistency import Consistency
+from trace_remote.editing.edit import Edit
+from trace_remote.editing.editor import Editor
+from trace_remote.editing.evaluation import EditorEvaluation, Evaluation
+from trace_remote.editing.making import make
+from trace_remote.editing.scoring import continuations
+from trace_remote.errors import TraceError
+from trace_remote.experiments.experiment import encode, require_count
+from trace_remote.facts.fact import Fact
+from trace_remote.facts.request import EditRequest, distinct_requests, require_no_conflict, with_paraphrases
+from trace_remote.runs.runner import Progress, StorePath, distinct, no_progress, results
+from trace_remote.store.schema import join_models
+
+if TYPE_CHECKING:
+    from trace_remote.engine.model import Model
+
+log = logging.getLogger(__name__)
+
+
+def _editor(method: str | Editor, options: dict[str, Any]) -> Editor:
+    return replace(method, **options) if isinstance(method, Editor) else Editor(method, **options)
+
+
+def edit(
+    model: Model,
+    requests: EditRequest | Iterable[EditRequest],
+    method: str | Editor = "rome",
+    *,
+    progress: Progress = no_progress,
+    **options: Any,
+) -> Edit:
+    """Compute an edit that makes the model say each request's new object. The model is left as it was.
+
+    A request that fails its check is tried again, and otherwise listed in `Edit.failed`. If all fail, that is an error.
+
+    Args:
+        method: "rome", "memit", "ft" or "ft-l".
+        options: Any field of `Editor`, such as `module="attn"`, `layer=8` or `strength=3`.
+    """
+    editor, listed = _editor(method, options), list(distinct_requests(requests).values())
+    require_no_conflict(listed)
+    for request in listed:
+        encode(model, request)
+    with model.steady():
+        chosen = editor.on(model)
+        progress("editing", 0, len(listed))
+        outcome = make(chosen, listed, editor.check, lambda done: progress("editing", done, len(listed)))
+        base = Base.of(model)
+    if outcome.failed:
+        request, reason = next(iter(outcome.failed.items()))
+        if not outcome.changes:
+            raise TraceError(
+                f"The edit {request.text!r} is refused: {reason}. Try another method, layer or strength"
+                f"{', or fewer requests' * (len(listed) > 1)}."
+            )
+        log.warning("%d of %d requests failed, such as %r: %s.", len(outcome.failed), len(listed), request.text, reason)
+    described = [
+        {"prompt": own.prompt, "subject": own.subject, "new": own.object, "old": own.old}
+        | {"failed": outcome.failed.get(own, "")}
+        for own in listed
+    ]
+    step = {**editor.settings(chosen), "on_top_of": model.edits, "damage": outcome.damage, "requests": described}
+    return Edit(outcome.changes, base, [step])
+
+
+def evaluate(
+    model: Model,
+    requests: EditRequest | Iterable[EditRequest],
+    generate: bool = True,
+    store: StorePath = None,
+    *,
+    edit: Edit | None = None,
+    method: str | Editor | None = None,
+    batch: int = 1,
+    progress: Progress = no_progress,
+    **options: Any,
+) -> xr.Dataset:
+    """Score the model, as it is, on the requests' prompts. Pass the result to `analysis.edit_scores`.
+
+    With an `edit` or a `method` the result has two models: this one, and then the edited one.
+
+    Args:
+        generate: Also sample text, for fluency and consistency. That takes most of the time.
+        edit: An edit to score.
+        method: An editor to score: each request is edited in, scored and undone in turn.
+        batch: With a method, how many requests are edited in at once.
+        options: With a method, any field of `Editor`.
+    """
+    by_id: dict[str, Any] = distinct_requests(requests)
+    require_count("The batch", batch, 10**6)
+    if method is None and (stray := [*options, *["batch"] * (batch > 1)]):
+        raise TraceError(f"{stray[0]} is a setting of an editor: name its method too, or leave it out.")
+    if method is not None and edit is not None:
+        raise TraceError("Give an edit or a method, not both. To edit on top of an edit, apply it first.")
+    plain = after = Evaluation(bool(generate))
+    with model.steady():
+        if method is not None:
+            editor, remaining = _editor(method, options), iter(by_id.values())
+            batches = list(iter(lambda: list(islice(remaining, batch)), []))
+            for together in batches:
+                require_no_conflict(together)
+            continuations(model, list(by_id.values()))  # so that a bad prompt is found before a sweep
+            after = EditorEvaluation(plain.generate, editor=editor, method=editor.on(model), batches=batches)
+        with edit.applied(model) if edit else nullcontext():
+            datasets = [results(model, after, store, by_id, progress)]
+        if edit or method is not None:
+            before = results(model, plain, store, by_id, lambda _, done, total: progress("unedited", done, total))
+            datasets.insert(0, before)
+    return join_models(datasets).sel(prompt=list(by_id))
+
+
+def consistency(
+    model: Model, facts: Fact | Iterable[Fact], store: StorePath = None, *, progress: Progress = no_progress
+) -> xr.Dataset:
+    """The model's greedy answer to every wording of each fact. Pass the result to `analysis.consistency_scores`."""
+    listed = [facts] if isinstance(facts, Fact) else list(facts)
+    distinct(listed)
+    return results(model, Consistency(), store, distinct(with_paraphrases(listed)), progress)
