@@ -160,6 +160,16 @@ def test_recipes(tmp_path, monkeypatch, capsys):
     assert Path("store/report/index.html").exists()
 
 
+def test_editing_recipes(tiny_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("trace_remote.editing.sweep.read_edits", lambda name: tr.read_edits(name)[:1])
+    for recipe, words in {"editors": "+ ft-l", "edit_layers": "AIE"}.items():
+        monkeypatch.setattr(sys, "argv", [recipe, str(tiny_folder), "2"])
+        runpy.run_path(RECIPES / f"{recipe}.py", run_name="__main__")
+        assert words in capsys.readouterr().out
+    assert len(list(Path("store").glob("edit*.png"))) == 2
+
+
 @pytest.mark.parametrize("args", [["check"], ["study", "openai-community/gpt2"]])
 def test_a_server_that_is_down_gets_one_line(args, capsys):
     assert run(*args, "--remote") == 1
@@ -170,9 +180,10 @@ def test_a_server_that_is_down_gets_one_line(args, capsys):
 def test_the_manuals_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for page in ("usage.md", "results.md"):
+    for page in ("usage.md", "results.md", "editing.md"):
         (example,) = re.findall(r"```python\n(.*?)```", (RECIPES.parent / "docs" / page).read_text(), re.S)
         exec(example, names)
     assert names["capitals"].sizes["prompt"] == sum(fact.relation == "capital" for fact in names["facts"])
+    assert list(names["results"].greedy.values[:, 0] == "Rome") == [False, True]
     assert Path("aie.pdf").exists()
     assert Path("store/report/index.html").exists()
