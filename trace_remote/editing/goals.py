@@ -28,10 +28,18 @@ def goal_of(model: Model, request: EditRequest, prefixes: Sequence[str]) -> Goal
             own = model.tokens.encode(
                 prefix + request.prompt, shift + len(request.prompt), (shift + start, shift + end)
             )
-            rows.append({"ids": own.prompt + bare.object[:-1], "at": own.subject_last, "reads": len(bare.object)})
+            opening = len(model.tokens.leading) + len(model.tokens.plain(prefix.rstrip()))
+            rows.append(
+                {
+                    "ids": own.prompt + bare.object[:-1],
+                    "opening": opening,
+                    "at": own.subject_last,
+                    "reads": len(bare.object),
+                }
+            )
     essence = f"{request.subject} is a"
     anchor = model.tokens.encode(essence, len(essence), (0, len(request.subject)))
-    anchors: list[Row] = [{"ids": anchor.prompt, "at": anchor.subject_last, "reads": 1}]
+    anchors: list[Row] = [{"ids": anchor.prompt, "opening": rows[0]["opening"], "at": anchor.subject_last, "reads": 1}]
     return {"rows": rows, "target": bare.object, "anchors": anchors, "rivals": [], "norm": 1.0, "reader": None}
 
 

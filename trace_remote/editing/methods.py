@@ -68,9 +68,11 @@ class Method(ABC):
 class _ValueEditor(Method):
     """Optimise the value at the subject's last token, then solve for the least change that gives it."""
 
-    def _descent(self, attempt: int = 0) -> Descent:
-        settings = {"steps": 20, "rate": 0.5, "stop_below": 0.05, "drift_weight": 0.0625, "decay": 0.5}
-        return Descent(**settings, clamp=self.strength * max(attempt, 1))  # type: ignore[typeddict-item]
+    def _shifts(self, goals: list[Goal], attempt: int) -> torch.Tensor:
+        descent = Descent(
+            steps=20, rate=0.5, stop_below=0.05, drift_weight=0.0625, decay=0.5, clamp=self.strength * max(attempt, 1)
+        )
+        return self.model.compute(find_shifts, self.site, goals, descent, self.model.scratch())
 
     def _goals(self, requests: Sequence[EditRequest], openings: Sequence[str]) -> list[Goal]:
         return [past_position_zero(goal_of(self.model, request, openings)) for request in requests]
@@ -124,7 +126,7 @@ class Rome(_ValueEditor):
         readers = (directions / (directions * own["key"]).sum(1, keepdim=True)).float()
         for goal, norm, reader in zip(goals, own["value_norm"], readers, strict=True):
             goal.update({"norm": float(norm), "reader": reader if self.key == "fitted" else None})
-        shifts = self.model.compute(find_shifts, self.site, goals, self._descent(attempt))
+        shifts = self._shifts(goals, attempt)
         path = projection_path(self.model.layout, self.site)
         return [{path: (shift[:, None], reader[None])} for shift, reader in zip(shifts, readers, strict=True)]
 
@@ -148,7 +150,7 @@ class Memit(_ValueEditor):
         top = read_goals(self.model, goals, self.site)
         for goal, norm in zip(goals, top["state"].norm(dim=1) / top["gain"][:, 0], strict=True):
             goal["norm"] = float(norm)
-        targets = top["state"] + top["gain"] * self.model.compute(find_shifts, self.site, goals, self._descent(attempt))
+        targets = top["state"] + top["gain"] * self._shifts(goals, attempt)
         return [self.spread(goals, targets, top["state"])]
 
     def spread(self, goals: list[Goal], targets: torch.Tensor, states: torch.Tensor) -> Changes:
@@ -180,8 +182,8 @@ class FineTuning(Method):
     needs_statistics = False
 
     def _descent(self, attempt: int) -> Descent:
-        settings = {"stop_below": 0.01, "drift_weight": 0.0, "decay": 0.0}
-        return Descent(**settings, steps=25 << attempt, rate=self.strength / 1000, clamp=math.inf)  # type: ignore[typeddict-item]
+        rate = self.strength / 1000
+        return Descent(steps=25 << attempt, rate=rate, stop_below=0.01, drift_weight=0, decay=0, clamp=math.inf)
 
     def propose(self, requests: Sequence[EditRequest]) -> Changes:
         return self.improve({}, requests, [], 0)

@@ -52,23 +52,26 @@ def _length(goal: Goal, layout: Layout) -> int:
 
 
 def find_shifts(
-    model: Any, layout: Layout, budget: Budget, site: Site, goals: list[Goal], descent: Descent
+    model: Any, layout: Layout, budget: Budget, site: Site, goals: list[Goal], descent: Descent, memo: dict
 ) -> torch.Tensor:
-    """(goal, out): what to add to the site's value. Goals share passes, and each gets what it would get alone."""
+    """(goal, out): what to add to the site's value. Goals share passes, and each gets what it would get alone.
+
+    See `rerunner` for the `memo`.
+    """
     shifts = torch.zeros(len(goals), layout["width"])
     rows = max(len(goal["rows"]) + len(goal["anchors"]) for goal in goals)
     # The backward pass needs some three times what a base run keeps of a token.
     tokens = min(budget["base"] // 3, 4 * budget["head"])
     for batch in batches_by_length([rows * _length(goal, layout) for goal in goals], tokens):
         with torch.enable_grad():
-            shifts[batch] = _descend(model, layout, site, [goals[index] for index in batch], descent)
+            shifts[batch] = _descend(model, layout, site, [goals[index] for index in batch], descent, memo)
     return shifts
 
 
-def _descend(model: Any, layout: Layout, site: Site, goals: list[Goal], descent: Descent) -> torch.Tensor:
+def _descend(model: Any, layout: Layout, site: Site, goals: list[Goal], descent: Descent, memo: dict) -> torch.Tensor:
     groups = [rows for goal in goals for rows in (goal["rows"], goal["anchors"])]
     owner = torch.tensor([index // 2 for index, rows in enumerate(groups) for _ in rows])
-    rerun = rerunner(model, layout, site, [row for rows in groups for row in rows])
+    rerun = rerunner(model, layout, site, [row for rows in groups for row in rows], memo)
     norms = torch.tensor([goal["norm"] for goal in goals])
     readers = [goal["reader"] for goal in goals if goal["reader"] is not None]
     shifts = torch.zeros(len(goals), layout["width"], requires_grad=True)
@@ -112,7 +115,7 @@ def fine_tune(
     """A change of that shape, (out, in), to the site's whole matrix. No entry of it is larger than the clamp."""
     lengths = [_length(goal, layout) for goal in goals]
     batches = [[goals[index] for index in batch] for batch in batches_by_length(lengths, budget["base"] // 3)]
-    reruns = [rerunner(model, layout, site, [row for goal in batch for row in goal["rows"]]) for batch in batches]
+    reruns = [rerunner(model, layout, site, [row for goal in batch for row in goal["rows"]], {}) for batch in batches]
     change = torch.zeros(shape, device=model.device, requires_grad=True)
     optimiser = torch.optim.Adam([change], lr=descent["rate"], fused=True)
 

@@ -136,6 +136,14 @@ class LocalModel(Model):
         finally:
             self._checksums = before
 
+    def scratch(self) -> dict[Any, Any]:
+        if self.edits:
+            return {}
+        state = (self._checksum(), [parameter.device for parameter in self.hf.parameters()])
+        if self.memo.get("scratch", (None,))[0] != state:
+            self.memo["scratch"] = (state, {})
+        return self.memo["scratch"][1]
+
     def _checksum(self) -> str:
         known = [] if self._checksums is None else self._checksums
         if not known:

@@ -83,7 +83,8 @@ class Model(ABC):
         ids = (self.tokens.leading + self.tokens.plain(TRIAL_TEXT))[:8]
         paths = [candidate for candidate in PATHS if path in (None, candidate)]
         self._named = dict(modules)
-        verdict = self.call(examine, read_structure(self.hf, modules), ids, paths, longest_window(self.hf.config))
+        window = longest_window(self.hf.config)
+        verdict = self.call(examine, read_structure(self.hf, modules), ids, paths, window)
         if isinstance(verdict, str):
             raise TraceError(f"{self.name} can't be traced: {verdict}. {_remedy(verdict, path)}")
         self.layout, self.path, self.reason = verdict["layout"], verdict["path"], verdict["reason"]
@@ -91,6 +92,7 @@ class Model(ABC):
         arguments = inspect.signature(type(self.hf).forward).parameters
         cache = next((name for name in ("cache", "past_key_values") if name in arguments), "")
         self.layout["cache"] = cache if self.path.startswith("packed") and self.has_gradients else ""
+        self.layout["window"], self.layout["narrows"] = window, self.path == "packed"
         if self.reason:
             log.warning("%s takes the slower %s path, with the same results: %s.", self.name, self.path, self.reason)
 
@@ -134,6 +136,10 @@ class Model(ABC):
     def steady(self) -> Iterator[None]:
         """A promise that no caller writes to the weights meanwhile, which spares checking them at every call."""
         yield
+
+    def scratch(self) -> dict[Any, Any]:
+        """Where a computation can keep tensors for the next, for as long as the model stays exactly as it is."""
+        return {}
 
     @abstractmethod
     def _put_in_force(self, changes: Changes) -> None: ...

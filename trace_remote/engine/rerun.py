@@ -14,74 +14,159 @@ import torch
 
 from trace_remote.engine.changes import apply_change, apply_changes, projection_path, skip_above
 from trace_remote.engine.texts import padded
-from trace_remote.models.sites import module_at, skip_blocks, skip_head
+from trace_remote.models.sites import (
+    first_argument,
+    module_at,
+    skip_blocks,
+    skip_head,
+    tensor_of,
+    with_first_argument,
+    with_tensor,
+)
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
     from trace_remote.engine.changes import Site
     from trace_remote.models.layout import Layout
 
     Shift = Callable[[torch.Tensor], torch.Tensor]
     """From the site's keys (row, token, in), starting at each row's `at`, to what is added to its values."""
+    Past = tuple[Any, torch.Tensor]
+    """A cache of earlier tokens' keys and values, and its mask (row, token)."""
 
 
 class Row(TypedDict):
     ids: list[int]
+    opening: int
+    """How many of them other requests begin with too."""
     at: int
     """The first position that may be shifted."""
     reads: int
     """How many of the last positions are read."""
 
 
-def rerunner(model: Any, layout: Layout, site: Site, rows: list[Row]) -> Callable[[Shift], torch.Tensor]:
-    """A function from a shift to the log-probabilities (read, vocabulary) that the rows then give."""
+def rerunner(
+    model: Any, layout: Layout, site: Site, rows: list[Row], memo: dict[Any, Any]
+) -> Callable[[Shift], torch.Tensor]:
+    """A function from a shift to the log-probabilities (read, vocabulary) that the rows then give.
+
+    `memo` keeps the openings' keys and values for the next call, and must be emptied when the model changes.
+    """
     cuts = [row["at"] if layout["cache"] else 0 for row in rows]
     ids = padded([row["ids"][cut:] for row, cut in zip(rows, cuts, strict=True)])
-    tokens = torch.arange(ids.shape[1])
-    # Each row's tokens from `at` on, then those before it, which are not shifted.
+    # Without a cache a row starts before its `at`, so it is turned round for `shift`.
+    tokens, by_row = torch.arange(ids.shape[1]), torch.arange(len(rows))[:, None]
     turn = torch.tensor([row["at"] - cut for row, cut in zip(rows, cuts, strict=True)])[:, None]
     ends = [len(row["ids"]) - cut for row, cut in zip(rows, cuts, strict=True)]
     reads = torch.tensor(
-        [(index, read) for index, end in enumerate(ends) for read in range(end - rows[index]["reads"], end)]
+        [
+            index * len(tokens) + read
+            for index, end in enumerate(ends)
+            for read in range(end - rows[index]["reads"], end)
+        ]
     )
-    inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
-    cache = None
-    if max(cuts):
-        earlier = padded([row["ids"][:cut][::-1] for row, cut in zip(rows, cuts, strict=True)]).flip(1)
-        mask = padded([[1] * cut for cut in cuts]).flip(1)
-        with torch.no_grad(), model.trace(**_placed(earlier, mask)):
-            cache = nnsight.save(_cache(model, layout))
-        inputs = _placed(ids, torch.cat([mask, torch.ones_like(ids)], 1))
+    past = _past(model, layout, rows, memo) if max(cuts) else None
 
-    def arguments() -> dict[str, Any]:
-        return inputs if cache is None else {**inputs, layout["cache"]: _fork(cache)}
+    def trace() -> Any:
+        return model.trace(**_arguments(layout, past, ids, torch.ones_like(ids)))
 
-    with torch.no_grad(), model.trace(**arguments()):
-        below = nnsight.save(_block_input(model, layout, site[0]))
+    with torch.no_grad(), trace():
+        fixed = nnsight.save(_before_site(model, layout, site))
+    below, attention, keys, values = fixed
+    turned_keys = keys.reshape(*ids.shape, -1).float()[by_row, (tokens + turn) % len(tokens)]
+    last = len(layout["hidden"]) - 1
 
-    def intervene(shift: Shift) -> torch.Tensor:
-        skip_blocks(model, layout, range(site[0]), below)
-        apply_changes(model, layout, (site[0], ""), site)
-        projection = module_at(model, projection_path(layout, site))
-        keys = projection.input.detach().reshape(*ids.shape, -1).float()
-        apply_change(model, layout, site)
-        values = projection.output.detach()
-        by_row = torch.arange(len(rows))[:, None]
-        added = shift(keys[by_row, (tokens + turn) % len(tokens)])[by_row, (tokens - turn) % len(tokens)]
-        added = added.to(values.device) * (tokens >= turn).to(values.device)[..., None]
-        projection.output = (values + added.view_as(values)).to(values.dtype)
-        apply_changes(model, layout, (site[0], "mlp") if site[1] == "attn" else (site[0] + 1, ""))
+    def intervene(shifted: torch.Tensor) -> torch.Tensor:
+        skip_blocks(model, layout, range(site[0]), _copy(below))
+        if site[1] == "mlp":
+            module_at(model, layout["attn"][site[0]]).skip(_copy(attention))
+        module_at(model, projection_path(layout, site)).skip(shifted)
+        after = (site[0], "mlp") if site[1] == "attn" else (site[0] + 1, "")
+        apply_changes(model, layout, after, (last, "mlp"))
+        if site < (last, "mlp"):
+            _run_last_mlp(model, layout, reads if layout["narrows"] else None)
         head = module_at(model, layout["head"])
-        head.input = head.input[reads[:, 0], reads[:, 1]][None]
+        head.input = head.input.flatten(0, 1)[reads][None]
         return model.output.logits[0].float().log_softmax(1)
 
     def rerun(shift: Shift) -> torch.Tensor:
-        with model.trace(**arguments()):
-            log_p = nnsight.save(intervene(shift))
+        added = shift(turned_keys)[by_row, (tokens - turn) % len(tokens)].to(values.device)
+        added = added * (tokens >= turn).to(values.device)[..., None]
+        with trace():
+            log_p = nnsight.save(intervene((values + added.view_as(values)).to(values.dtype)))
         return log_p
 
     return rerun
+
+
+def _before_site(model: Any, layout: Layout, site: Site) -> tuple[torch.Tensor, Any, torch.Tensor, torch.Tensor]:
+    """The input of the site's block, its attention's output if that comes first, and the site's keys and values."""
+    layer = site[0]
+    apply_changes(model, layout, stop=(layer, ""))
+    hidden = module_at(model, layout["hidden"][layer]).input.clone()
+    apply_changes(model, layout, (layer, ""), site)
+    attention = _copy(module_at(model, layout["attn"][layer]).output) if site[1] == "mlp" else None
+    projection = module_at(model, projection_path(layout, site))
+    keys = projection.input
+    apply_change(model, layout, site)
+    values = projection.output.clone()
+    skip_above(model, layout, layer, hidden)
+    return hidden, attention, keys, values
+
+
+def _copy(output: Any) -> Any:
+    """Some blocks add to a module's output in place."""
+    return with_tensor(output, tensor_of(output).clone())
+
+
+def _run_last_mlp(model: Any, layout: Layout, tokens: torch.Tensor | None) -> None:
+    """For these tokens alone, if they are given: nothing reads the others."""
+    site = (len(layout["hidden"]) - 1, "mlp")
+    if tokens is None:
+        apply_change(model, layout, site)
+        return
+    entry, mlp = module_at(model, layout["mlp_entry"][-1]), module_at(model, layout["mlp"][-1])
+    inputs = entry.inputs
+    wide = first_argument(inputs)
+    narrow = wide.flatten(0, -2)[tokens]
+    entry.inputs = with_first_argument(inputs, narrow[None] if wide.ndim == 3 else narrow)
+    apply_change(model, layout, site)
+    output = mlp.output
+    update = tensor_of(output).flatten(0, -2)
+    widened = update.new_zeros(wide.shape[:-1].numel(), update.shape[1]).index_put((tokens,), update)
+    mlp.output = with_tensor(output, widened.view(wide.shape))
+
+
+def _past(model: Any, layout: Layout, rows: list[Row], memo: dict[Any, Any]) -> Past | None:
+    """Every row's tokens before its `at`: first the distinct openings, then the rest."""
+    # Padding between the two would count towards a sliding window.
+    splits = [0 if layout["window"] else min(row["opening"], row["at"]) for row in rows]
+    own = [tuple(row["ids"][:split]) for row, split in zip(rows, splits, strict=True)]
+    openings, past = tuple(sorted(set(own))), None
+    if max(splits):
+        if openings not in memo:
+            memo.clear()
+            memo[openings] = _extended(model, layout, None, openings)
+        order = torch.tensor([openings.index(opening) for opening in own])
+        past = _fork(memo[openings][0]), memo[openings][1][order]
+        past[0].reorder_cache(order)
+    rest = [row["ids"][split : row["at"]] for row, split in zip(rows, splits, strict=True)]
+    return _extended(model, layout, past, rest) if any(rest) else past
+
+
+def _extended(model: Any, layout: Layout, past: Past | None, texts: Sequence[Sequence[int]]) -> Past:
+    ids, mask = (padded(rows).flip(1) for rows in ([text[::-1] for text in texts], [[1] * len(text) for text in texts]))
+    arguments = _arguments(layout, past, ids, mask) if past else _placed(ids, mask)
+    with torch.no_grad(), model.trace(**arguments):
+        cache = nnsight.save(_cache(model, layout))
+    return cache, arguments["attention_mask"]
+
+
+def _arguments(layout: Layout, past: Past | None, ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
+    if past is None:
+        return {"input_ids": ids, "use_cache": False}
+    return {**_placed(ids, torch.cat([past[1], mask], 1)), layout["cache"]: _fork(past[0])}
 
 
 def _placed(ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
@@ -93,13 +178,6 @@ def _cache(model: Any, layout: Layout) -> Any:
     apply_changes(model, layout)
     skip_head(model, layout)
     return model.output[layout["cache"]]
-
-
-def _block_input(model: Any, layout: Layout, layer: int) -> torch.Tensor:
-    apply_changes(model, layout, stop=(layer, ""))
-    hidden = module_at(model, layout["hidden"][layer]).input
-    skip_above(model, layout, layer - 1, hidden)
-    return hidden
 
 
 def _fork(cache: Any) -> Any:

@@ -43,6 +43,10 @@ class Layout(TypedDict):
     """The constant factor on what the modules add: 1, but for Granite."""
     cache: str
     """The argument by which the model takes earlier tokens' keys and values; empty if they are not to be kept."""
+    window: int
+    """Its sliding window of attention, if that is short; else 0."""
+    narrows: bool
+    """Whether its MLP can be given only some of a block's tokens."""
     changes: NotRequired[dict[str, Any]]
     """The edits that a trace has to make on activations: see `engine/changes.py`."""
 
