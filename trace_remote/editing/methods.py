@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from trace_remote.editing.statistics import Statistics
     from trace_remote.engine.model import Model
     from trace_remote.facts.request import EditRequest
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,17 @@ class _ValueEditor(Method):
         descent = Descent(
             steps=20, rate=0.5, stop_below=0.05, drift_weight=0.0625, decay=0.5, clamp=self.strength * max(attempt, 1)
         )
-        return self.model.compute(find_shifts, self.site, goals, descent, self.model.scratch())
+        # Goals of like length share passes best, and many goals are many calls, so that none outlasts a job's limit.
+        order = torch.tensor([len(goal["rows"][0]["ids"]) - goal["rows"][0]["at"] for goal in goals]).argsort(
+            stable=True
+        )
+        shifts = torch.zeros(len(goals), self.model.layout["width"])
+        for done, own in enumerate(order.split(self.model.facts_at_once)):
+            if done:
+                log.info("  %d of %d values found", done * self.model.facts_at_once, len(goals))
+            chosen = [goals[index] for index in own]
+            shifts[own] = self.model.compute(find_shifts, self.site, chosen, descent, self.model.scratch())
+        return shifts
 
     def _goals(self, requests: Sequence[EditRequest], openings: Sequence[str]) -> list[Goal]:
         return [past_position_zero(goal_of(self.model, request, openings)) for request in requests]
@@ -178,7 +191,7 @@ class FineTuning(Method):
     """Its strength is Adam's rate, in thousandths."""
 
     depths = (0.0, 0.25, 0.5, 0.75)
-    strengths = (0.5, 2.0)
+    strengths: ClassVar[tuple[float, ...]] = (0.5, 2.0)
     needs_statistics = False
 
     def _descent(self, attempt: int) -> Descent:

@@ -31,7 +31,7 @@ def sample_texts(model: Any, layout: Layout, budget: Budget, samples: list[Sampl
     longest = max(sample["length"] for sample in samples)
     # A cache holds two states of a token for each layer, where a base run holds three and more besides.
     rows = min(budget["head"], (4 * budget["base"] if layout["cache"] else budget["block"]) // longest)
-    texts = {}
+    texts: dict[int, list[int]] = {}
     with torch.no_grad():
         for batch in np.array_split(order, -(-len(order) // max(rows, 1))):
             written = _sample_batch(model, layout, [samples[index] for index in batch], top_k)
@@ -45,7 +45,8 @@ def _sample_batch(model: Any, layout: Layout, samples: list[Sample], top_k: int)
     ids = padded([sample["start"] + [0] * (max(lengths) - len(sample["start"])) for sample in samples])
     given = torch.tensor([len(sample["start"]) for sample in samples])
     draws = torch.tensor(np.array([np.random.RandomState(sample["seed"]).rand(max(lengths)) for sample in samples]))
-    cache, seen = {}, 0
+    cache: dict[str, Any] = {}
+    seen = 0
     for position in range(int(given.min()), max(lengths)):
         with model.trace(input_ids=ids[:, seen:position], use_cache=bool(layout["cache"]), **cache):
             step = nnsight.save(_likeliest(model, layout, top_k))

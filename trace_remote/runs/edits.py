@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+import torch
 import xarray as xr
 
 from trace_remote.editing.base import Base
@@ -55,7 +56,7 @@ def edit(
     require_no_conflict(listed)
     for request in listed:
         encode(model, request)
-    with model.steady():
+    with model.steady(), torch.inference_mode(False):
         chosen = editor.on(model)
         progress("editing", 0, len(listed))
         outcome = make(chosen, listed, editor.check, lambda done: progress("editing", done, len(listed)))
@@ -107,7 +108,7 @@ def evaluate(
     if method is not None and edit is not None:
         raise TraceError("Give an edit or a method, not both. To edit on top of an edit, apply it first.")
     plain = after = Evaluation(bool(generate))
-    with model.steady():
+    with model.steady(), torch.inference_mode(False):
         if method is not None:
             editor, remaining = _editor(method, options), iter(by_id.values())
             batches = list(iter(lambda: list(islice(remaining, batch)), []))

@@ -55,7 +55,7 @@ def known(
     chosen = KnownFacts()
     fresh: dict[str, Record] = {}
     examined: Iterator[dict[str, Record]] = iter(())
-    seen = []
+    seen: list[str] = []
     progress(Selection.name, 0, wanted)
 
     def store_seen() -> None:
