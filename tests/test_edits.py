@@ -115,6 +115,9 @@ def test_lower_precisions_take_an_edit_and_make_one(options, tmp_path):
     if "quantize" in options:
         with pytest.raises(tr.TraceError, match="quantised"):
             edit.export(rounded, tmp_path / "out")
+        exact.hf.model.layers[0].mlp.up_proj.weight.data.neg_()
+        with pytest.raises(tr.TraceError, match="up_proj"):
+            tr.edit(exact, request, layer=3, strength=8, tokens=200, check=False).apply(rounded)
 
 
 def test_another_base_model_is_refused(tiny, louvre):
@@ -156,6 +159,8 @@ def test_damage_stops_a_run_at_the_last_good_edit(model, monkeypatch, caplog):
     reasons = [request["failed"][:10] for request in edit.requests]
     assert reasons == ["", "perplexity", "the run st", "the run st"]
     assert "3 of 4 requests failed" in caplog.text
+    scored = tr.evaluate(model, requests[:2], False, method="rome", batch=2, **SETTINGS)
+    assert list(scored.refused.values[1]) == [0, 1]
     assert edit.changes["transformer.h.1.mlp.c_proj"][0].shape[1] == 1
 
 
@@ -163,6 +168,7 @@ def test_requests_that_conflict_are_named(model):
     other = tr.EditRequest("The Louvre is located in the city of", "The Louvre", "Oslo")
     with pytest.raises(tr.TraceError, match=r"city of Rome' and .*city of Oslo' conflict"):
         tr.edit(model, [LOUVRE, EXPLORER, other], "memit")
+    assert tr.without_conflicts([LOUVRE, EXPLORER, other], skip=True) == [LOUVRE, EXPLORER]
 
 
 def test_the_command_makes_many_edits_at_once(model, tmp_path, monkeypatch, capsys):

@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+import families
 import numpy as np
 import pytest
 import torch
@@ -110,11 +111,19 @@ def test_a_method_is_scored_in_turn_and_resumes(tiny, tmp_path, monkeypatch):
     xr.testing.assert_equal(stored.compute(), found)
 
 
+def test_results_of_one_label_join_by_facts_or_are_refused(tiny):
+    parts = [tr.evaluate(tiny, request, False) for request in REQUESTS[:3]]
+    assert tr.analysis.edit_scores(tr.join_models([*parts, parts[0]])).n_requests.item() == 3
+    other = tr.load(families.build("llama", seed=1), tokenizer=tiny.tokenizer, name="tiny")
+    with pytest.raises(tr.TraceError, match="name= of its own"):
+        tr.join_models([parts[0], tr.evaluate(other, REQUESTS[0], False)])
+
+
 def test_batches_of_other_requests_never_merge(tiny, tmp_path):
     for count in (2, 3):
         tr.evaluate(tiny, REQUESTS[:count], False, tmp_path, method="memit", batch=2 + count % 2, **EDITOR)
     tr.evaluate(tiny, REQUESTS[1:3], False, tmp_path, method="memit", batch=2, **EDITOR)
-    assert len(tr.open_store(tmp_path).runs) == 4
+    assert tr.open_store(tmp_path)["evaluation"].sizes["model"] == 4
 
 
 def test_the_command_shows_methods_side_by_side(tiny_folder, tmp_path, monkeypatch, capsys):
@@ -126,7 +135,10 @@ def test_the_command_shows_methods_side_by_side(tiny_folder, tmp_path, monkeypat
     assert refused == ["Refused", "0", "2", "2"]
     assert main(["consistency", str(tiny_folder), "-n", "2"]) == 0
     assert "Pairs that agree" in capsys.readouterr().out
-    assert main(["report"]) == 0
+    assert main(["evaluate", str(tiny_folder), "--facts", "e.csv", "--corpus", "wikipedia", "--out", "plain"]) == 0
+    assert "no RS" in capsys.readouterr().err
+    tr.knockout(tr.load(tiny_folder), tr.read_facts("e.csv"), "store", top=5)
+    assert main(["report", "--facts", "e.csv"]) == main(["report"]) == 0
     for folder in ("evaluation-report", "report"):
         page = Path("store", folder, "index.html").read_text()
         assert "&lt;b&gt;Peru" in page and "<b>Peru" not in page
@@ -137,6 +149,9 @@ def test_the_command_shows_methods_side_by_side(tiny_folder, tmp_path, monkeypat
     ("text", "answer"),
     [
         (" the heart of paris, where", "Paris"),
+        (" the city of Rome, in", "Rome"),
+        (" St. Petersburg in 1.5 days", "St. Petersburg"),
+        (" the late 1960s and", "1960s"),
         (" Berlin, not Paris", "Berlin"),
         (" New Zealand and", "New Zealand"),
         (" St. Louis. It", "St. Louis"),
@@ -146,6 +161,19 @@ def test_the_command_shows_methods_side_by_side(tiny_folder, tmp_path, monkeypat
 )
 def test_the_answer_in_a_continuation(text, answer):
     assert answer_in(text, ("Paris", "St. Louis")) == answer
+
+
+def test_the_first_stored_evaluation_opens_whole():
+    """The sample is distilgpt2 on two bundled requests. It is never to be written again."""
+    samples = Path(__file__).parent / "stores"
+    expected = json.loads((samples / "format-1-edits.json").read_text())
+    for name in ("format-1-edits", "format-1-edits.nc"):
+        store = tr.open_store(samples / name)
+        found = {
+            experiment: {name: [list(own.dims), str(own.values.ravel()[-1])] for name, own in store[experiment].items()}
+            for experiment in store
+        }
+        assert found == expected
 
 
 def test_consistency_lists_the_facts_with_several_answers(trained):
@@ -161,6 +189,6 @@ def test_consistency_lists_the_facts_with_several_answers(trained):
     assert found.answers.values[0, 0, 0] == trained().tokenizer.decode(greedy)
     scores = tr.analysis.consistency_scores(found)
     assert (scores.consistency.item(), scores.accuracy.item(), scores.n_facts.item()) == (50, 75, 2)
-    assert list(tr.analysis.inconsistent_facts(found).answer) == ["Japan", "five"]
+    assert list(tr.analysis.inconsistent_facts(found).wording) == [facts[1].prompt, facts[2].prompt]
     with pytest.raises(tr.TraceError, match="has a paraphrase"):
         tr.consistency(trained(), facts[3])

@@ -33,6 +33,8 @@ def test_one_netcdf_file_opens_like_the_store(store, tmp_path):
     assert tr.open_store(tmp_path / "all.nc", model="tiny")["restoration"].sizes["model"] == 1
     with xr.open_datatree(tmp_path / "all.nc") as tree:
         assert len(tree["restoration"].children) == 2
+    assert main(["report", "--store", str(tmp_path / "all.nc"), "--where", "model=@other"]) == 0
+    assert (tmp_path / "all-report" / "index.html").exists()
     with pytest.raises(tr.TraceError, match="exists"):
         original.export(tmp_path / "all.nc")
     (tmp_path / "cut.nc").write_bytes((tmp_path / "all.nc").read_bytes()[:5000])

@@ -66,7 +66,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.jsonl", b'{"prompt": "A is", "subject": "A", "object": "c"}\n{oops', "line 2: It is not valid JSON"),
         ("a.pkl", b"", "format"),
-        ("a.csv", CSV.replace('by",', "by,").encode(), "line 3: unexpected end of data. Check its quotes"),
+        ("a.csv", CSV.replace('by",', "by,").encode(), "line 3: Its quotes are unclear"),
         ("a.json", b'{"prompt": "{} is", "subject": "A", "subject": "B", "object": "c"}', "two fields named subject"),
         ("a.xlsx", b"prompt,subject", "not a workbook"),
         ("a.parquet", b"PAR1", "not a whole Parquet"),
@@ -151,6 +151,31 @@ def test_workbooks(tmp_path):
     assert tr.read_facts(tmp_path / "d.xlsx")[0].subject == "007"
 
 
+def test_quotes_as_people_type_them(tmp_path):
+    rows = ['"{}, who plays the" ,"Weird Al" Yankovic,"accordion" ', '{} is,"open,x', "{} is in,Rome,Italy"]
+    (tmp_path / "a.csv").write_text("\n".join(["prompt,subject,object", *rows]))
+    texts = [fact.text for fact in tr.read_facts(tmp_path / "a.csv", skip_bad=True)]
+    assert texts == ['"Weird Al" Yankovic, who plays the accordion', "Rome is in Italy"]
+
+
+def test_several_prompts_in_a_cell(tmp_path):
+    shared = {"prompt": "{} is in", "subject": "Japan", "answers": ["Asia", "the East"]}
+    paraphrases = ("A list\nof things. Japan's place is", 'The Japanese say "Japan" is in')
+    record = shared | {"paraphrases": [paraphrases[0], 'The Japanese say "{}" is in']}
+    dataset = datasets.Dataset.from_list([record])
+    dataset.to_csv(tmp_path / "numpy.csv")
+    pd.DataFrame([record | {"paraphrases": json.dumps([None, *record["paraphrases"]])}]).to_csv(tmp_path / "json.csv")
+    for source in (dataset.to_pandas(), tmp_path / "numpy.csv", tmp_path / "json.csv"):
+        (fact,) = tr.read_facts(source)
+        assert (fact.object, fact.paraphrases) == ("Asia", paraphrases)
+    for kind, name, count in (
+        (list, "paraphrases", 1),
+        (pd.DataFrame, "rephrase", 1),
+        (pd.DataFrame, "paraphrases", 2),
+    ):
+        assert len(tr.read_facts(kind([shared | {name: paraphrases[0]}]))[0].paraphrases) == count
+
+
 cell = st.text("ab1 ,;\t\"'=é東\n", min_size=1, max_size=6).filter(lambda text: text.strip())
 
 
@@ -169,8 +194,8 @@ def test_the_user_says_which_column_is_which(tmp_path, capsys):
         tr.read_facts(tmp_path / "a.csv")
     columns = {"prompt": "question", "subject": "Entity", "object": "answer"}
     assert tr.read_facts(tmp_path / "a.csv", columns) == [replace(EXPECTED[0], relation="")]
-    with pytest.raises(tr.TraceError, match="no column 'topic'"):
-        tr.read_facts(tmp_path / "a.csv", columns | {"relation": "topic"})
+    with pytest.raises(tr.TraceError, match="no column 'truht'"):
+        tr.read_edits(tmp_path / "a.csv", {"prompt": "question", "subject": "entity", "new": "answer", "old": "truht"})
     assert main(["study", "no-model", "--facts", str(tmp_path / "a.csv"), "--column", "question=prompt"]) == 1
     assert "There is no field 'question'" in capsys.readouterr().err
 

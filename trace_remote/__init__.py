@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from trace_remote.facts.corpus import Corpus, read_corpus
     from trace_remote.facts.fact import Fact
     from trace_remote.facts.reading import read_edits, read_facts, read_paraphrases
-    from trace_remote.facts.request import EditRequest
+    from trace_remote.facts.request import EditRequest, without_conflicts
     from trace_remote.runs.api import knockout, restore, sever
     from trace_remote.runs.check import Check, check
     from trace_remote.runs.edits import consistency, edit, evaluate
@@ -46,7 +46,7 @@ _HOMES = {
     "facts.corpus": ("Corpus", "read_corpus"),
     "facts.fact": ("Fact",),
     "facts.reading": ("read_edits", "read_facts", "read_paraphrases"),
-    "facts.request": ("EditRequest",),
+    "facts.request": ("EditRequest", "without_conflicts"),
     "runs.api": ("knockout", "restore", "sever"),
     "runs.check": ("Check", "check"),
     "runs.edits": ("consistency", "edit", "evaluate"),
@@ -59,7 +59,7 @@ __all__ = [
     "Check", "Corpus", "Edit", "EditRequest", "Editor", "Fact", "Knockout", "Model", "Noise", "Restoration", "Server",
     "Severing", "Shard", "Store", "Study", "TraceError", "analysis", "check", "consistency", "edit", "evaluate",
     "join_models", "knockout", "known", "load", "load_edit", "open_store", "own_answer", "read_corpus", "read_edits",
-    "read_facts", "read_paraphrases", "report", "restore", "sever", "study",
+    "read_facts", "read_paraphrases", "report", "restore", "sever", "study", "without_conflicts",
 ]  # fmt: skip
 
 

@@ -13,19 +13,28 @@ from trace_remote.analysis.intervals import by_model, each_model, require, summa
 from trace_remote.analysis.words import stop_words
 from trace_remote.facts.fact import find_whole
 
-_CLAUSE = regex.compile(r"[\W_]*(.*?)(?:[,;!?\n。，]|(?<!\b\p{Lu})\.|$)")
-_WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}'’-]*")
+# A full stop after "St" or an initial, or inside a number, does not end a clause.
+_CLAUSE = regex.compile(r"[\W_]*(.*?)(?:[;!?\n。，]|,(?!\d)|(?<!\b\p{Lu}\p{Ll}?)\.(?!\d)|$)")
+_WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}'’.,-]*")
 
 
 def answer_in(text: str, objects: tuple[str, ...]) -> str:
-    """The answer that a continuation gives: a known object in its first clause, or else its first name or word."""
+    """The answer that a continuation gives: a known object, a name or number, or the words of its first clause."""
     clause = _CLAUSE.match(text)
     start, end = clause.span(1) if clause else (0, 0)
     found = [(at, -len(name), name) for name in objects if name for at in find_whole(name.lower(), text.lower())]
     if found and min(found)[0] <= end:
         return min(found)[2]
-    words = list(itertools.dropwhile(lambda word: word.lower() in stop_words(), _WORD.findall(text[start:end])))
-    return " ".join(itertools.takewhile(lambda word: word[0].isupper(), words)) or "".join(words[:1]) or text.strip()
+    words = _WORD.findall(text[start:end])
+    content = [word for word in words if word.lower() not in stop_words()]
+    first = next((word for word in content if _is_name(word)), None)
+    if first is None:
+        return " ".join(content) or text.strip()
+    return " ".join(itertools.takewhile(_is_name, words[words.index(first) :]))
+
+
+def _is_name(word: str) -> bool:
+    return word[0].isupper() or word[0].isdigit()
 
 
 def _answers(own: xr.Dataset) -> pd.DataFrame:

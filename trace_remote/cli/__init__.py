@@ -26,5 +26,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         console.fail(error)
         return 1
     except KeyboardInterrupt:
-        console.say("Stopped. Finished facts are stored: run the same command to go on.")
+        console.say("Stopped." + " Finished facts are stored: run the same command to go on." * ("store" in args))
         return 130

@@ -49,7 +49,8 @@ def _run(args: Namespace, experiments: list[Any], finish: Callable[[tr.Store], N
 
 
 def _write_report(args: Namespace, results: tr.Store, corpus: tr.Corpus | None) -> None:
-    folder = Path(getattr(args, "out", None) or Path(args.store) / "report")
+    store = Path(args.store).expanduser()
+    folder = getattr(args, "out", store.with_name(f"{store.stem}-report") if store.is_file() else store / "report")
     console.say("Writing the report")
     page = tr.report.write(results, folder, corpus, **inputs.given(args, "k", "threshold"))
     console.out.print(f"Report: {page}", soft_wrap=True)

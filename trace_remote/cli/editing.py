@@ -10,6 +10,7 @@ from typing import Any
 
 import trace_remote as tr
 from trace_remote.cli import console, inputs, views
+from trace_remote.errors import UnreachableError
 
 
 def _editor(args: Namespace, method: str) -> tr.Editor:
@@ -20,7 +21,7 @@ def _editor(args: Namespace, method: str) -> tr.Editor:
 
 def _requests(args: Namespace) -> list[tr.EditRequest]:
     if "facts" in args and args.prompt is None:
-        return inputs.read(args, tr.read_edits)[: getattr(args, "n", None)]
+        return tr.without_conflicts(inputs.read(args, tr.read_edits)[: getattr(args, "n", None)], "skip_bad" in args)
     if args.prompt is not None and "facts" not in args and "subject" in args and "new" in args:
         return [tr.EditRequest(args.prompt, args.subject, args.new, **inputs.given(args, "old"))]
     if args.prompt is None and "edits" in args and "export" in args:
@@ -49,6 +50,8 @@ def evaluate(args: Namespace) -> int:
     editors = [_editor(args, method) for method in dict.fromkeys(getattr(args, "methods", []))]
     if not editors and ("batch" in args or _editor(args, "rome") != tr.Editor()):
         raise tr.TraceError("These options set up an editor: name one with --method.")
+    if getattr(args, "batch", 1) > 1:
+        requests = tr.without_conflicts(requests, "skip_bad" in args)
     runs: list[dict[str, Any]] = [{"method": editor, **inputs.given(args, "batch")} for editor in editors]
     model = inputs.load(args, args.model, edits if editors else [])
     datasets = []
@@ -57,7 +60,12 @@ def evaluate(args: Namespace) -> int:
             datasets.append(tr.evaluate(model, requests, args.generate, args.store, progress=progress, **run))
     results = tr.join_models(datasets)
     folder = Path(getattr(args, "out", None) or Path(args.store) / "evaluation-report")
-    views.show_rows(tr.report.edit_score_rows(tr.analysis.edit_scores(results, corpus)), across=True)
+    try:
+        scores = tr.analysis.edit_scores(results, corpus)
+    except UnreachableError as error:
+        console.say(f"note: There is no RS. {error}")
+        scores, corpus = tr.analysis.edit_scores(results), None
+    views.show_rows(tr.report.edit_score_rows(scores), across=True)
     console.out.print(f"Report: {tr.report.write({'evaluation': results}, folder, corpus)}", soft_wrap=True)
     return 0
 

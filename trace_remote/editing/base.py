@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from trace_remote.models.sketch import first_difference, sketch
+from trace_remote.models.sketch import ROUGH, first_difference, sketch
 
 if TYPE_CHECKING:
     from trace_remote.engine.model import Model
@@ -35,5 +35,8 @@ class Base:
             return "" if self.revision and self.revision == other.revision else "its commit on the Hub is another"
         if not self.sketch.keys() & other.sketch.keys():
             return "its weights have other names"
+        is_rough = any(name.endswith(ROUGH) for name in (*self.sketch, *other.sketch))
+        if is_rough and self.revision and other.revision not in ("", self.revision):
+            return "its commit on the Hub is another"  # quantising can hide a light fine-tuning
         name = first_difference(self.sketch, other.sketch, 1e-6 if self.dtype == other.dtype else HALF_PRECISION)
         return f"its weights differ, as in {name}" if name else ""

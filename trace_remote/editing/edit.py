@@ -122,6 +122,8 @@ class Edit:
         if file is not None:
             files.require_replaceable(Path(file).expanduser())
         path = Path(folder or "").expanduser()
+        if file and folder and Path(file).expanduser().resolve().is_relative_to(path.resolve()):
+            raise TraceError(f"{file} would lie inside the checkpoint {folder}: put it beside that folder.")
         if folder is not None and path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise TraceError(f"{folder} is not an empty folder: name a new one, so that nothing is overwritten.")
 

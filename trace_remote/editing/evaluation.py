@@ -54,7 +54,7 @@ class Evaluation(Measurement):
                 record["old"] = request.old
                 record["generated"] = np.array(written or [""], dtype=object)
                 record["failed"] = outcome.failed.get(request, "")
-                record["refused"] = np.float32(request in outcome.failed and not outcome.changes)
+                record["refused"] = np.float32(request in outcome.refused)
                 record["damage"] = np.float32(outcome.damage if outcome.changes else "nan")
             yield {request.id: record for request, record in zip(own, records, strict=True)}
 
@@ -68,12 +68,15 @@ class EditorEvaluation(Evaluation):
 
     def model_label(self, model: Model) -> str:
         size = len(self.batches[0])
-        return f"{model.name} + {self.editor.label}" + (f" batch={size}" if size > 1 else "")
+        return f"{model.name} + {self.editor.label}" + (f" batch={size} #{self._batches_id[:6]}" if size > 1 else "")
+
+    @property
+    def _batches_id(self) -> str:
+        """A request's scores depend on which others were in its batch."""
+        return content_id([[request.id for request in batch] for batch in self.batches])
 
     def settings(self) -> dict[str, Any]:
-        # A request's scores depend on which others were in its batch.
-        together = [[request.id for request in batch] for batch in self.batches if len(batch) > 1]
-        batches = {"batches": content_id(together)} if together else {}
+        batches = {"batches": self._batches_id} if len(self.batches[0]) > 1 else {}
         return {"generate": self.generate, **self.editor.settings(self.method), **batches}
 
     def records(

@@ -21,6 +21,8 @@ class Outcome:
     changes: Changes = field(default_factory=dict)
     failed: dict[EditRequest, str] = field(default_factory=dict)
     """The requests that the changed model does not fulfil, each with the reason."""
+    refused: set[EditRequest] = field(default_factory=set)
+    """Those of them for which nothing was changed."""
     damage: float = 1.0
     """Perplexity with the change, over that of the unedited model."""
     stopped: bool = False
@@ -35,7 +37,7 @@ def make(
         outcome = _checked(method, requests, check)
         progress(len(requests))
         return outcome
-    total = Outcome()
+    total, changed_for = Outcome(), set()
     for index, request in enumerate(requests):
         with method.model.changed(total.changes):
             outcome = _checked(method, [request], check)
@@ -45,7 +47,9 @@ def make(
             break
         if outcome.changes:
             total.changes, total.damage = combine(total.changes, outcome.changes), outcome.damage
+            changed_for.add(request)
         progress(index + 1)
+    total.refused = set(total.failed) - changed_for
     if made := [request for request in requests if request not in total.failed]:
         with method.model.changed(total.changes):
             undone = misses(method.model, made)
@@ -56,7 +60,7 @@ def make(
 def _judge(method: Method, changes: Changes, requests: Sequence[EditRequest]) -> Outcome:
     # Judged on the model itself, so after any rounding of the weights.
     with method.model.changed(changes):
-        return Outcome(changes, misses(method.model, requests), damage(method.model))
+        return Outcome(changes, misses(method.model, requests), damage=damage(method.model))
 
 
 def _checked(method: Method, requests: Sequence[EditRequest], check: bool) -> Outcome:
@@ -68,7 +72,7 @@ def _checked(method: Method, requests: Sequence[EditRequest], check: bool) -> Ou
         best = _judge(method, method.propose(requests), requests)
     if best.damage > MOST_DAMAGE:
         reason = f"perplexity on neutral text would be {best.damage:.3g} times the unedited model's"
-        return Outcome(failed=dict.fromkeys(requests, reason), stopped=True)
+        return Outcome(failed=dict.fromkeys(requests, reason), refused=set(requests), stopped=True)
     latest = best
     for attempt in range(1, RETRIES + 1):
         if not latest.failed:
@@ -77,4 +81,4 @@ def _checked(method: Method, requests: Sequence[EditRequest], check: bool) -> Ou
         if latest.damage > MOST_DAMAGE:
             break
         best = min(best, latest, key=lambda outcome: len(outcome.failed))
-    return best if len(best.failed) < len(requests) else Outcome(failed=best.failed)
+    return best if len(best.failed) < len(requests) else Outcome(failed=best.failed, refused=set(requests))

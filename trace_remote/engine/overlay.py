@@ -58,6 +58,8 @@ class Overlay:
 
     def _swap(self, changed: bool) -> None:
         for module, weights in self._weights.items():
+            # The model may have been moved or cast meanwhile.
+            weights[changed].data = weights[changed].data.to(module.weight)
             module.weight = weights[changed]
 
     def _hook(self, change: Change) -> Any:

@@ -64,7 +64,10 @@ def clean_prompts(name: str, prompts: Sequence[str], subject: str = "") -> tuple
         raise TraceError(f"There are {len(listed):,} of the {name}s: keep {MAX_PROMPTS}.")
     for prompt in listed:
         require_text(name, prompt)
-    return tuple((prompt if subject in prompt else prompt.replace(SLOT, subject)).strip(_BLANKS) for prompt in listed)
+    filled = (
+        prompt if not subject or find_whole(subject, prompt) else prompt.replace(SLOT, subject) for prompt in listed
+    )
+    return tuple(prompt.strip(_BLANKS) for prompt in filled)
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import functools
+import json
 import math
 import re
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -27,6 +29,8 @@ FIELDS = {
     "generation_prompts": ("generation_prompts",),
 }
 """The names under which each field is looked for, in order. A new layout is new names here."""
+_WRITTEN_OUT = re.compile(r"""(?:[\[{]\s*['"].*|\[(?:\{|null|None).*|\[)[\]}]""", re.S)
+_BEFORE_NEXT_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
 _INVISIBLE = {0xFEFF: None, 0x200B: None, 0xAD: None, 0xA0: " ", 0x202F: " "}
 
 
@@ -37,9 +41,9 @@ def plain_name(name: Any) -> str:
     return re.sub(r"[\s_-]+", "_", name)
 
 
-def field_names(columns: Mapping[str, str] | None) -> dict[str, tuple[str, ...]]:
+def field_names(columns: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
     """`FIELDS`, with the user's own column names in the place of the usual ones."""
-    own = {"object" if field == "old" else field: plain_name(name) for field, name in (columns or {}).items()}
+    own = {field: plain_name(name) for field, name in columns.items()}
     if unknown := sorted(own.keys() - FIELDS.keys()):
         raise TraceError(f"There is no field {unknown[0]!r}: write FIELD=COLUMN, for any of {', '.join(FIELDS)}.")
     return {
@@ -52,6 +56,7 @@ class Cells:
     """One row, read by field."""
 
     def __init__(self, row: Any, names: dict[str, tuple[str, ...]]) -> None:
+        self._is_table = not isinstance(row, Mapping)
         if isinstance(row, Mapping):
             row = list(row.items())
         if not isinstance(row, list) or not all(isinstance(cell, tuple) for cell in row):
@@ -93,12 +98,14 @@ class Cells:
         value = _unpacked(self._value(field))
         if isinstance(value, Mapping):  # KnowEdit sorts them into kinds
             value = [item for kind in value.values() for item in (kind if isinstance(kind, list) else [kind])]
-        elif isinstance(value, str):
-            value = value.splitlines()
+        elif isinstance(value, str) and self._is_table:
+            # Under a singular name, such as "rephrase", a line break is part of the one prompt.
+            is_plural = next(name for name in self._names[field] if name in self._values).endswith("s")
+            value = value.splitlines() if is_plural else value
         return [item for item in (value if isinstance(value, list | tuple) else [value]) if not _is_missing(item)]
 
     def texts(self, field: str) -> list[str]:
-        return [_text(field, item) for item in self.items(field)]
+        return [_text(field, item) for item in self.items(field) if not isinstance(item, bool)]  # a flag of that name
 
 
 def _is_missing(value: Any) -> bool:
@@ -108,13 +115,16 @@ def _is_missing(value: Any) -> bool:
 
 
 def _unpacked(value: Any) -> Any:
-    """A list or a record that pandas has written into a cell."""
-    if isinstance(value, str) and re.match(r"""[\[{]\s*['"]|\[\{|\[\]$""", value) and len(value) < 10 * MAX_CHARACTERS:
-        try:
-            return ast.literal_eval(value)
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return value
-    return value
+    """A list or a record that has been written into a cell, as JSON, by Python or by numpy."""
+    if not isinstance(value, str) or len(value) > 10 * MAX_CHARACTERS or not _WRITTEN_OUT.fullmatch(value):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value, parse_int=str, parse_float=str)
+    try:
+        # numpy writes no commas, and Python would join its items into one.
+        return ast.literal_eval(_BEFORE_NEXT_ITEM.sub(lambda item: item[1] + ", " * bool(item[2]), value))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        raise TraceError(f"The list {value[:40]!r}... can't be read: write it as JSON, or use JSON Lines.") from None
 
 
 def _text(field: str, value: Any) -> str:

@@ -65,6 +65,7 @@ def _read(
     skip_bad: bool,
     sheet: str | None,
 ) -> list[Item]:
+    columns = {"object" if field == "old" else field: name for field, name in (columns or {}).items()}
     names = field_names(columns)
 
     def is_header(cells: list[str]) -> bool:
@@ -87,7 +88,7 @@ def _read(
             if isinstance(row, TraceError):
                 raise row
             cells = Cells(row, names)
-            if not items and (absent := [field for field in columns or () if field in names and not cells.has(field)]):
+            if not items and (absent := [field for field in columns if not cells.has(field)]):
                 raise TraceError(f"It has no column {names[absent[0]][0]!r} for the {absent[0]}: check that name.")
             items.append(build(cells, label))
         except TraceError as error:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trace_remote.errors import TraceError
 from trace_remote.facts.fact import Fact, clean_prompts, content_id, require_text
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,26 @@ def distinct_requests(requests: EditRequest | Iterable[EditRequest]) -> dict[str
     return {request.id: request for request in listed}
 
 
-def require_no_conflict(requests: Iterable[EditRequest]) -> None:
-    """Refuse two new objects for one prompt, or for one subject and relation."""
+def without_conflicts(requests: Iterable[EditRequest], skip: bool = False) -> list[EditRequest]:
+    """Refuse two new objects for one prompt, or for one subject and relation; or with `skip`, keep the first."""
     first: dict[tuple[str, ...], EditRequest] = {}
+    kept, conflicts = [], []
     for request in requests:
-        for question in [(request.prompt,), *[(request.subject, request.relation)] * bool(request.relation)]:
-            other = first.setdefault(question, request)
-            if other.object != request.object:
-                raise TraceError(f"The requests {other.text!r} and {request.text!r} conflict: keep one of them.")
+        questions = [(request.prompt,), *[(request.subject, request.relation)] * bool(request.relation)]
+        if rivals := [first[asked] for asked in questions if first.get(asked, request).object != request.object]:
+            conflicts.append(f"{rivals[0].text!r} and {request.text!r} conflict")
+        else:
+            first |= dict.fromkeys(questions, request)
+            kept.append(request)
+    if conflicts and not skip:
+        more = f", as do {len(conflicts) - 3} more pairs" if len(conflicts) > 3 else ""
+        raise TraceError(
+            f"The requests {'; '.join(conflicts[:3])}{more}: keep the first of each with --skip-bad, or "
+            "without_conflicts(requests, skip=True)."
+        )
+    for conflict in conflicts:
+        log.warning("%s: the second is skipped.", conflict)
+    return kept
 
 
 def with_paraphrases(facts: Iterable[Fact]) -> list[EditRequest]:

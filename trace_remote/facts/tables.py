@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import csv
-import io
-import itertools
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -92,6 +91,8 @@ def json_lines(path: Path, header: Header | None = None) -> Iterator[Row]:
         try:
             yield f"line {number}", parse_json(line.lstrip("\ufeff"))  # files that were joined keep their marks
         except TraceError as error:
+            if line.strip() == "[":
+                raise TraceError(f"{path} is one JSON list, not a record a line: end its name in .json.") from None
             yield f"line {number}", error
 
 
@@ -114,7 +115,7 @@ def under_header(header: list[str], rows: Iterable[tuple[str, list[Any]]], overf
         is_filled = [cell is not None and bool(str(cell).strip()) for cell in cells]
         if overflow and any(is_filled[len(header) :]):
             yield place, TraceError(overflow)
-        elif any(is_filled) and [str(cell or "").lstrip("\ufeff") for cell in cells] != header:
+        elif any(is_filled) and ["" if cell is None else str(cell).lstrip("\ufeff") for cell in cells] != header:
             yield place, list(zip(header, cells, strict=False))
 
 
@@ -123,8 +124,8 @@ def _delimited_rows(path: Path, header: Header) -> Iterator[Row]:
         return next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
 
     with open_text(path) as file:
-        lines = io.StringIO(file.read(), newline="")
-    top = list(itertools.islice(lines, TITLE_ROWS))
+        lines = file.readlines()
+    top = lines[:TITLE_ROWS]
     # The delimiter is the one that yields a header, and anything above the header is a title.
     found = ((start, mark) for start, line in enumerate(top) for mark in ",;\t|" if header.matches(split(line, mark)))
     start, delimiter = next(found, (0, ""))
@@ -133,21 +134,33 @@ def _delimited_rows(path: Path, header: Header) -> Iterator[Row]:
     names = split(top[start], delimiter)
     while not names[-1].strip():
         names.pop()
-    rest = itertools.chain(top[start + 1 :], lines)
-    # Read strictly, a quote that is never closed is an error; otherwise it would swallow the rows after it.
-    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
-
-    while True:
-        place = f"line {start + 2 + reader.line_num}"
+    overflow = f"It has more cells than the header: quote any that holds {delimiter!r}."
+    at = start + 1
+    while at < len(lines):
+        place, rest = f"line {at + 1}", (lines[index] for index in range(at, len(lines)))
+        # Read strictly, a quote that is never closed is an error; otherwise it would swallow the rows after it.
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
-            cells = next(reader)
-        except StopIteration:
-            return
+            cells, at = next(reader), at + reader.line_num
         except csv.Error as error:
-            advice = 'put quotes around a cell that holds one, and write that one twice ("")'
-            raise TraceError(f"{path}, {place}: {first_line(error)}. Check its quotes: {advice}.") from error
-        overflow = f"It has more cells than the header: quote any that holds {delimiter!r}."
+            cells, at = _typed_cells(lines[at], delimiter), at + 1
+            if not cells:
+                yield (
+                    place,
+                    TraceError(f'Its quotes are unclear ({error}): quote the cell, and write "" for a quote in it.'),
+                )
         yield from under_header(names, [(place, cells)], overflow)
+
+
+def _typed_cells(line: str, delimiter: str) -> list[str]:
+    """A line with spaces after a closing quote, or with a cell that only begins with a quotation; else nothing."""
+    mark, cells, at = re.escape(delimiter), [], 0
+    cell = re.compile(rf' *(?:"((?:[^"]|"")*+)" *|((?:[^"{mark}]|"[^"{mark}]*")*+)){mark}')
+    line = line.rstrip("\r\n") + delimiter
+    while found := cell.match(line, at):
+        cells.append(found[2] if found[1] is None else found[1].replace('""', '"'))
+        at = found.end()
+    return cells if at == len(line) else []
 
 
 def _workbook_rows(path: Path, header: Header) -> Iterator[Row]:

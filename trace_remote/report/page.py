@@ -42,10 +42,10 @@ def write(
     `results` is a store, or a dict with datasets by their experiments' names. The other
     arguments are those of `analysis.objects_rate`.
     """
-    try:
-        datasets = {name: results[name] for name in results}
-    except KeyError as error:
-        raise TraceError(f"None of the chosen facts is in every experiment: choose others. {error.args[0]}") from error
+    # With only some facts in view, an experiment may have none.
+    datasets = {name: dataset for name in results if (dataset := results.get(name)) is not None}
+    if not datasets.keys() - {"selection"} and set(results) - {"selection"}:
+        raise TraceError("None of the chosen facts is in the store: choose others.")
     if any("model" not in dataset.dims for dataset in datasets.values()):
         raise TraceError("The report needs the model dimension: select with a list, as in .sel(model=[name]).")
     folder = Path(folder).expanduser()

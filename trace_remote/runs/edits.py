@@ -22,7 +22,7 @@ from trace_remote.editing.scoring import continuations
 from trace_remote.errors import TraceError
 from trace_remote.experiments.experiment import encode, require_count
 from trace_remote.facts.fact import Fact
-from trace_remote.facts.request import EditRequest, distinct_requests, require_no_conflict, with_paraphrases
+from trace_remote.facts.request import EditRequest, distinct_requests, with_paraphrases, without_conflicts
 from trace_remote.runs.runner import Progress, StorePath, distinct, no_progress, results
 from trace_remote.store.schema import join_models
 
@@ -53,7 +53,7 @@ def edit(
         options: Any field of `Editor`, such as `module="attn"`, `layer=8` or `strength=3`.
     """
     editor, listed = _editor(method, options), list(distinct_requests(requests).values())
-    require_no_conflict(listed)
+    without_conflicts(listed)
     for request in listed:
         encode(model, request)
     with model.steady(), torch.inference_mode(False):
@@ -113,7 +113,7 @@ def evaluate(
             editor, remaining = _editor(method, options), iter(by_id.values())
             batches = list(iter(lambda: list(islice(remaining, batch)), []))
             for together in batches:
-                require_no_conflict(together)
+                without_conflicts(together)
             continuations(model, list(by_id.values()))  # so that a bad prompt is found before a sweep
             after = EditorEvaluation(plain.generate, editor=editor, method=editor.on(model), batches=batches)
         with edit.applied(model) if edit else nullcontext():

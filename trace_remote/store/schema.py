@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -9,12 +10,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from trace_remote.errors import TraceError
+
 MODULES = ("hidden", "attn", "mlp")
 UPDATES = MODULES[1:]
 
 Record: TypeAlias = dict[str, Any]
 """One fact's values, by variable."""
 
+PROVENANCE = ("revision", "versions", "devices", "path", "server_versions", "sandboxed", "noise_std")
+"""What may differ, if only by rounding, between the metadata of one run's parts."""
 FACT_COORDINATES = ("text", "subject", "object", "relation", "source")
 """On `prompt` alone."""
 TOKEN_COORDINATES = {"tokens": ("position",), "n_tokens": (), "subject_start": (), "subject_end": ()}
@@ -88,17 +93,28 @@ def join_facts(parts: Sequence[xr.Dataset]) -> xr.Dataset:
 def join_models(datasets: Sequence[xr.Dataset]) -> xr.Dataset:
     """Several models as one dataset. It keeps the attributes that they share; `metadata` has each model's own.
 
-    Of two with the same label, the first is kept.
+    Results of one model with the same settings are joined by their facts.
     """
+    labels = [label for dataset in datasets for label in dataset.model.values]
+    if len(set(labels)) < len(labels):
+        datasets = [_one_model(label, datasets) for label in dict.fromkeys(labels)]
     if len(datasets) == 1:
         return datasets[0]
     facts = pd.concat(
         [pd.DataFrame({name: ds[name].values for name in FACT_COORDINATES}, ds.prompt.values) for ds in datasets]
     )
     joined = _concat([dataset.drop_vars(FACT_COORDINATES) for dataset in datasets], "model", "drop_conflicts")
-    joined = joined.drop_duplicates("model")
     facts = facts[~facts.index.duplicated()].loc[joined.prompt.values]
     return joined.assign_coords({name: ("prompt", facts[name].to_numpy(dtype=object)) for name in FACT_COORDINATES})
+
+
+def _one_model(label: str, datasets: Sequence[xr.Dataset]) -> xr.Dataset:
+    parts = [dataset.sel(model=[label]) for dataset in datasets if label in dataset.model.values]
+    parts = [part.isel(prompt=part.n_tokens.notnull().values[0]) for part in parts]
+    settings = [json.loads(part.metadata.item()) | dict.fromkeys(PROVENANCE) for part in parts]
+    if any(own != settings[0] for own in settings):
+        raise TraceError(f"Two results of {label} differ in weights or settings: load each with a name= of its own.")
+    return join_facts(parts)
 
 
 def _concat(datasets: Sequence[xr.Dataset], dim: str, attrs: Any) -> xr.Dataset:
