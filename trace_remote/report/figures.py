@@ -122,13 +122,13 @@ def gini_bars(gini: xr.Dataset) -> Figure:
 def edit_score_bars(scores: xr.Dataset) -> Figure:
     """Bars of `analysis.edit_scores` for every model, with their intervals."""
     rows = np.arange(scores.sizes["model"])
-    figure = _figure("Edits, with 95% intervals", 1.2 + 0.35 * len(rows))
+    figure = _figure("Edits, with 95% intervals", 1.3 + 0.42 * len(rows))
     for axes, name in zip(figure.subplots(1, 5, sharey=True), ("S", "ES", "PS", "NS", "exact"), strict=True):
         colours = [COLOURS["mlp" if " + " in model else "none"] for model in scores.model.values]
         axes.barh(rows, scores[name], 0.6, color=colours)
         axes.hlines(rows, scores[f"{name}_low"], scores[f"{name}_high"], color="black", linewidth=1)
-        axes.set(title=SCORE_NAMES[name], xlim=(0, 101), ylim=(len(rows) - 0.5, -0.5))
-        axes.set_yticks(rows, scores.model.values, parse_math=False)
+        axes.set(title=SCORE_NAMES[name].replace(", ", "\n"), xlim=(0, 101), ylim=(len(rows) - 0.5, -0.5))
+        axes.set_yticks(rows, [model.replace(" + ", "\n+ ", 1) for model in scores.model.values], parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
     return figure
 
