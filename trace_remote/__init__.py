@@ -16,8 +16,12 @@ if TYPE_CHECKING:
     from trace_remote.engine.model import Model
     from trace_remote.engine.server import Server
     from trace_remote.errors import TraceError
+    from trace_remote.experiments.edges import EdgeKnockout
+    from trace_remote.experiments.heads import HeadKnockout, HeadRestoration
     from trace_remote.experiments.knockout import Knockout
+    from trace_remote.experiments.lens import Lens
     from trace_remote.experiments.noise import Noise
+    from trace_remote.experiments.patching import Patch
     from trace_remote.experiments.restoration import Restoration
     from trace_remote.experiments.severing import Severing
     from trace_remote.facts.corpus import Corpus, read_corpus
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from trace_remote.facts.request import EditRequest, without_conflicts
     from trace_remote.runs.api import knockout, restore, sever
     from trace_remote.runs.check import Check, check
+    from trace_remote.runs.closer import knockout_edges, knockout_heads, lens, patch, restore_heads
     from trace_remote.runs.edits import consistency, edit, evaluate
     from trace_remote.runs.known import known, own_answer
     from trace_remote.runs.study import Shard, Study, study
@@ -39,8 +44,12 @@ _HOMES = {
     "engine.model": ("Model",),
     "engine.server": ("Server",),
     "errors": ("TraceError",),
+    "experiments.edges": ("EdgeKnockout",),
+    "experiments.heads": ("HeadKnockout", "HeadRestoration"),
     "experiments.knockout": ("Knockout",),
+    "experiments.lens": ("Lens",),
     "experiments.noise": ("Noise",),
+    "experiments.patching": ("Patch",),
     "experiments.restoration": ("Restoration",),
     "experiments.severing": ("Severing",),
     "facts.corpus": ("Corpus", "read_corpus"),
@@ -49,6 +58,7 @@ _HOMES = {
     "facts.request": ("EditRequest", "without_conflicts"),
     "runs.api": ("knockout", "restore", "sever"),
     "runs.check": ("Check", "check"),
+    "runs.closer": ("knockout_edges", "knockout_heads", "lens", "patch", "restore_heads"),
     "runs.edits": ("consistency", "edit", "evaluate"),
     "runs.known": ("known", "own_answer"),
     "runs.study": ("Shard", "Study", "study"),
@@ -56,10 +66,12 @@ _HOMES = {
     "store.schema": ("join_models",),
 }
 __all__ = [
-    "Check", "Corpus", "Edit", "EditRequest", "Editor", "Fact", "Knockout", "Model", "Noise", "Restoration", "Server",
-    "Severing", "Shard", "Store", "Study", "TraceError", "analysis", "check", "consistency", "edit", "evaluate",
-    "join_models", "knockout", "known", "load", "load_edit", "open_store", "own_answer", "read_corpus", "read_edits",
-    "read_facts", "read_paraphrases", "report", "restore", "sever", "study", "without_conflicts",
+    "Check", "Corpus", "EdgeKnockout", "Edit", "EditRequest", "Editor", "Fact", "HeadKnockout", "HeadRestoration",
+    "Knockout", "Lens", "Model", "Noise", "Patch", "Restoration", "Server", "Severing", "Shard", "Store", "Study",
+    "TraceError", "analysis", "check", "consistency", "edit", "evaluate", "join_models", "knockout", "knockout_edges",
+    "knockout_heads", "known", "lens", "load", "load_edit", "open_store", "own_answer", "patch", "read_corpus",
+    "read_edits", "read_facts", "read_paraphrases", "report", "restore", "restore_heads", "sever", "study",
+    "without_conflicts",
 ]  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """Numbers from stored results: xarray in, xarray out, and no language model."""
 
+from trace_remote.analysis.attention import edge_effects, head_effects
 from trace_remote.analysis.consistency import consistency_scores, inconsistent_facts
 from trace_remote.analysis.edits import edit_scores
 from trace_remote.analysis.objects import objects_rate
@@ -12,9 +13,11 @@ __all__ = [
     "aie",
     "consistency_scores",
     "drop_rate",
+    "edge_effects",
     "edit_scores",
     "effects",
     "gini",
+    "head_effects",
     "inconsistent_facts",
     "objects_rate",
     "role_effects",

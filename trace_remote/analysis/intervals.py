@@ -11,7 +11,7 @@ import xarray as xr
 from trace_remote.errors import TraceError
 
 RESAMPLES = 1000
-_NOT_BY_FACT = ("prompt", "model", "n_layers", "metadata", "module", "layer")
+_NOT_BY_FACT = ("prompt", "model", "n_layers", "metadata", "module", "layer", "head", "edge")
 TAILS = (0.025, 0.975)
 
 

@@ -120,6 +120,10 @@ def build_parser() -> argparse.ArgumentParser:
     restore = command("restore", "corrupt the subject and restore each state")
     sever = command("sever", "restore the subject's state with attention or the MLP pinned")
     knockout = command("knockout", "zero attention or the MLP and keep the top tokens")
+    heads = command("heads", "restore and zero each attention head, then write their report")
+    edges = command("edges", "stop the last token attending to the subject or the rest, then write the report")
+    lens = command("lens", "read the subject's top tokens after each layer, then write the report")
+    runs = (study, restore, sever, knockout, heads, edges, lens)
     report = command("report", "write figures and an HTML page from stored results")
     listing = command("list", "show the runs in a store")
     export = command("export", "write stored results as one tidy CSV file or one netCDF file")
@@ -128,12 +132,12 @@ def build_parser() -> argparse.ArgumentParser:
     consistency = command("consistency", "see whether a model gives one answer to all the wordings of a fact")
     check = command("check", "show a model's layout and a study's cost, without downloading its weights")
 
-    for run in (study, restore, sever, knockout):
+    for run in runs:
         run.add_argument("models", nargs="+", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
         run.add_argument("--shard", metavar="I/N", help="do only this share of the facts")
     for single in (trace, edit, evaluate, consistency):
         single.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
-    for reading in (study, restore, sever, knockout, evaluate, consistency):
+    for reading in (*runs, evaluate, consistency):
         _reading_options(reading, "builtin")
     _editing_commands(edit, evaluate)
     for scoring in (evaluate, consistency):
@@ -145,9 +149,9 @@ def build_parser() -> argparse.ArgumentParser:
     trace.add_argument("--subject", required=True)
     trace.add_argument("--object", help="default: the model's own answer")
     check.add_argument("model", nargs="?", default=None, metavar="MODEL")
-    for counted in (study, restore, sever, knockout, check):
+    for counted in (*runs, check):
         counted.add_argument("-n", type=_count, default=100, help="how many known facts (default: 100)")
-    for stored in (study, restore, sever, knockout, report, listing, export, evaluate, consistency):
+    for stored in (*runs, report, listing, export, evaluate, consistency):
         stored.add_argument("--store", default="store", metavar="DIR", help="default: store")
     for reader in (report, listing, export):
         reader.add_argument(
@@ -164,10 +168,17 @@ def build_parser() -> argparse.ArgumentParser:
     knockout.add_argument("--span", type=int, help="layers zeroed together (default: 5)")
     knockout.add_argument("--positions", choices=["subject_last", "all"], help="where to zero (default: subject_last)")
     knockout.add_argument("--readout", choices=["subject_last", "last"], help="token to read (default: subject_last)")
+    places = ["subject_last", "subject", "last", "all"]
+    heads.add_argument("--positions", choices=places, help="where a head is patched (default: subject_last)")
+    heads.add_argument("--window", type=int, help="layers in which it is patched together (default: 1)")
+    edges.add_argument("--window", type=int, help="layers cut together (default: 9)")
+    lens.add_argument("--top", type=_count, help="tokens to keep (default: 20)")
+    for closer in (heads, edges, lens):
+        closer.add_argument("--out", metavar="DIR", help="for the report (default: STORE/COMMAND-report)")
 
-    for noisy in (study, trace, restore, sever):
+    for noisy in (study, trace, restore, sever, heads):
         _noise_options(noisy)
-    for loading in (study, trace, restore, sever, knockout, edit, evaluate, consistency, check):
+    for loading in (*runs, trace, edit, evaluate, consistency, check):
         _model_options(loading)
         if loading is not check:
             _use_options(loading)

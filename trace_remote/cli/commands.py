@@ -80,6 +80,25 @@ def knockout(args: Namespace) -> int:
     return _run(args, [tr.Knockout(**inputs.given(args, "span", "positions", "readout"))], _show_files)
 
 
+def _look_closer(args: Namespace, *experiments: Any) -> int:
+    # A report of its own, so as not to replace the study's.
+    vars(args).setdefault("out", Path(args.store) / f"{args.command}-report")
+    return _run(args, list(experiments), lambda results: _write_report(args, results, None))
+
+
+def heads(args: Namespace) -> int:
+    options = inputs.given(args, "positions", "window")
+    return _look_closer(args, tr.HeadRestoration(noise=_noise(args), **options), tr.HeadKnockout(**options))
+
+
+def edges(args: Namespace) -> int:
+    return _look_closer(args, tr.EdgeKnockout(**inputs.given(args, "window")))
+
+
+def lens(args: Namespace) -> int:
+    return _look_closer(args, tr.Lens(**inputs.given(args, "top")))
+
+
 def trace(args: Namespace) -> int:
     fact = tr.Fact(args.prompt, args.subject, getattr(args, "object", "?"))
     settings = _restoration(args)
@@ -132,6 +151,9 @@ BY_NAME = {
     "restore": restore,
     "sever": sever,
     "knockout": knockout,
+    "heads": heads,
+    "edges": edges,
+    "lens": lens,
     "report": report,
     "list": list_runs,
     "export": export,

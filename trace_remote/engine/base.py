@@ -8,27 +8,31 @@ import nnsight
 import numpy as np
 import torch
 
-from trace_remote.engine.branches import MODULES
+from trace_remote.engine.branches import MODULES, PART
 from trace_remote.engine.changes import apply_change
 from trace_remote.models.sites import module_at, skip_head, tensor_of
 
 if TYPE_CHECKING:
-    from trace_remote.engine.branches import Case, Table
+    from trace_remote.engine.branches import Case, Part, Table
     from trace_remote.models.layout import Layout
 
 
 class Base(TypedDict):
-    """Each tensor is a *record*: (run * case * position + 1, width), the clean run first and a row of zeros last."""
+    """Each tensor is a *record*: (run * case * position, width) with the clean run first; the vectors; and zeros."""
 
     ids: torch.Tensor
     """(case, position)"""
     samples: int
     span: int
+    vectors: list[str]
+    parts: list[Part]
     noise: torch.Tensor
     hidden: list[torch.Tensor]
     """The input of each block, then the output of the last."""
     attn: list[torch.Tensor]
     mlp: list[torch.Tensor]
+    heads: list[torch.Tensor]
+    """The inputs of attention's output matrices, if any head is given a recorded value."""
 
 
 def to_device(array: np.ndarray, like: torch.Tensor) -> torch.Tensor:
@@ -40,7 +44,7 @@ def look_up(base: Base, record: torch.Tensor, refs: np.ndarray) -> torch.Tensor:
     """(sample, *refs.shape, width): the recorded states that `refs` name."""
     span = base["span"]
     samples = np.arange(base["samples"]).reshape(-1, *[1] * refs.ndim)
-    rows = np.where(refs == 2 * span, len(record) - 1, refs + samples * span * (refs >= span))
+    rows = np.where(refs >= 2 * span, len(record) - 1 - (refs - 2 * span), refs + samples * span * (refs >= span))
     return record.index_select(0, to_device(rows.ravel(), record)).view(*rows.shape, record.shape[-1])
 
 
@@ -68,37 +72,46 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table) -> Bas
 
     patches = table["patches"]
     copied = [MODULES[index] for index in np.unique(patches[patches[:, 5] < 2 * table["span"], 1])]
+    copied += ["heads"] * bool(((patches[:, 5] >= PART) & (patches[:, 5] % PART < 2 * table["span"])).any())
+    named = {name: vector for case in cases for name, vector in case.get("vectors", {}).items()}
+    vectors = torch.tensor([named[name] for name in reversed(table["vectors"])]).view(-1, layout["width"])
     base: Base = {
         "ids": ids,
         "samples": samples,
         "span": table["span"],
+        "vectors": table["vectors"],
+        "parts": table["parts"],
         "noise": _record(noise),
         "hidden": [],
         "attn": [],
         "mlp": [],
+        "heads": [],
     }
     with model.trace(input_ids=ids.repeat(runs, 1), use_cache=False):
         add_noise(model, layout, noise)
-        records = nnsight.save(_record_layers(model, layout, copied))
+        records = nnsight.save(_record_layers(model, layout, copied, vectors))
         skip_head(model, layout)
-    base["hidden"], base["attn"], base["mlp"] = records
+    base["hidden"], base["attn"], base["mlp"], base["heads"] = records
     return base
 
 
-def _record(states: torch.Tensor) -> torch.Tensor:
+def _record(states: torch.Tensor, vectors: torch.Tensor | None = None) -> torch.Tensor:
     flat = states.reshape(-1, states.shape[-1])
-    return torch.cat([flat, torch.zeros_like(flat[:1])])
+    return torch.cat([flat, flat[:0] if vectors is None else vectors.to(flat), torch.zeros_like(flat[:1])])
 
 
-def _record_layers(model: Any, layout: Any, copied: list[str]) -> list[list[torch.Tensor]]:
-    hidden = [_record(module_at(model, layout["hidden"][0]).input)]
+def _record_layers(model: Any, layout: Any, copied: list[str], vectors: torch.Tensor) -> list[list[torch.Tensor]]:
+    hidden = [_record(module_at(model, layout["hidden"][0]).input, vectors)]
     updates: dict[str, list[torch.Tensor]] = {"attn": [], "mlp": []}
+    heads = []
     for layer, block in enumerate(layout["hidden"]):
+        if "heads" in copied:
+            heads.append(_record(module_at(model, layout["attn_projection"][layer]).input))
         for module, records in updates.items():
             apply_change(model, layout, (layer, module))
             if module in copied:
-                records.append(_record(tensor_of(module_at(model, layout[module][layer]).output)))
+                records.append(_record(tensor_of(module_at(model, layout[module][layer]).output), vectors))
             else:
-                records.append(hidden[0][-1:])  # only ever asked for its zeros
-        hidden.append(_record(tensor_of(module_at(model, block).output)))
-    return [hidden, updates["attn"], updates["mlp"]]
+                records.append(hidden[0][-1 - len(vectors) :])  # only ever asked for its constants
+        hidden.append(_record(tensor_of(module_at(model, block).output), vectors))
+    return [hidden, updates["attn"], updates["mlp"], heads]

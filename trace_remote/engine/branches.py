@@ -6,17 +6,24 @@ it crosses to NDIF.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Literal, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
 if TYPE_CHECKING:
     import torch
 
+    from trace_remote.engine.base import Base
+
 MODULES = ("hidden", "attn", "mlp")
 
-Patch: TypeAlias = tuple[str, int, int, int, str]
-"""(module, position, first layer, one past the last layer, source)"""
+PART = 2**32
+"""A patch of a part of attention has the code `ref + PART * (1 + the part's index)`."""
+
+Part: TypeAlias = tuple[str, tuple[int, ...]]
+"""("heads", their numbers), or ("edges", the positions that the token may not attend to)"""
+Patch: TypeAlias = tuple[str | Part, int, int, int, str]
+"""(module or part, position, first layer, one past the last layer, source: a run, "zero" or a vector's name)"""
 Branch: TypeAlias = tuple[str, tuple[Patch, ...]]
 """(base run: "clean" or "corrupted", patches)"""
 Path: TypeAlias = Literal["packed", "packed-dense", "plain", "full"]
@@ -41,6 +48,8 @@ class Case(TypedDict):
     """The token scored at each of them."""
     top_k: int
     branches: list[Branch]
+    vectors: NotRequired[dict[str, list[float]]]
+    """By name, which means the same in every case."""
 
 
 class Answer(TypedDict):
@@ -54,11 +63,13 @@ class Table(TypedDict):
     """The distinct branches of several cases, as arrays.
 
     A *ref* names one token's state in the base runs: `source * span + case * length + position`, where the
-    source is 0 for clean and 1 for corrupted. The ref `2 * span` is a vector of zeros.
+    source is 0 for clean and 1 for corrupted. The ref `2 * span` is zeros, and those after it are `vectors`.
     """
 
     length: int
     span: int
+    vectors: list[str]
+    parts: list[Part]
     case: np.ndarray
     """(branch,)"""
     base: np.ndarray
@@ -72,15 +83,15 @@ class Table(TypedDict):
     end: np.ndarray
     """(branch,): one past the last position read."""
     patches: np.ndarray
-    """(patch, 6): branch, module, position, first layer, stop layer, ref."""
+    """(patch, 6): branch, module, position, first layer, stop layer, and ref or code."""
 
 
 def simplify(branch: Branch, case: Case, layers: int) -> Branch:
     """The same branch without the patches that causality rules out, so that equal branches run once."""
     base, patches = branch
-    # Clean and corrupted runs agree before the subject, unless a zero has been written there.
+    # Clean and corrupted runs agree before the subject, unless something else has been written there.
     agree_until = case["corruption"]["start"] if case["corruption"] else 0
-    if any(patch[4] == "zero" for patch in patches):
+    if any(patch[4] not in ("clean", "corrupted") for patch in patches):
         agree_until = 0
     kept = []
     for module, position, first, stop, source in patches:
@@ -102,6 +113,9 @@ def tabulate(cases: list[Case], layers: int) -> tuple[Table, list[list[int]]]:
         for index, case in enumerate(cases)
     ]
     columns, patches = [], []
+    vectors = list({name: None for case in cases for name in case.get("vectors", ())})
+    constants = {name: 2 * span + index for index, name in enumerate(["zero", *vectors])}
+    parts: dict[Part, int] = {}
     for row, (index, (base, branch)) in enumerate(rows):
         origin = {"clean": index * length, "corrupted": span + index * length}
         end = cases[index]["reads"][-1] + 1
@@ -109,7 +123,9 @@ def tabulate(cases: list[Case], layers: int) -> tuple[Table, list[list[int]]]:
         birth = min((first + (module == "hidden") for module, _, first, _, _ in branch), default=layers)
         columns.append((index, origin[base], birth, min((patch[1] for patch in branch), default=end), end))
         for module, position, first, stop, source in branch:
-            ref = 2 * span if source == "zero" else origin[source] + position
+            ref = constants[source] if source in constants else origin[source] + position
+            if not isinstance(module, str):
+                module, ref = "attn", ref + PART * parts.setdefault(module, 1 + len(parts))
             patches.append((row, MODULES.index(module), position, first, stop, ref))
     is_read = np.zeros((len(cases), length), dtype=bool)
     for index, case in enumerate(cases):
@@ -118,6 +134,8 @@ def tabulate(cases: list[Case], layers: int) -> tuple[Table, list[list[int]]]:
     table: Table = {
         "length": length,
         "span": span,
+        "vectors": vectors,
+        "parts": list(parts),
         "case": owners,
         "base": bases,
         "is_read": is_read[owners],
@@ -136,8 +154,7 @@ def take(table: Table, rows: np.ndarray) -> Table:
     patches = table["patches"][renumbered[table["patches"][:, 0]] >= 0]
     patches[:, 0] = renumbered[patches[:, 0]]
     return {
-        "length": table["length"],
-        "span": table["span"],
+        **table,
         "case": table["case"][rows],
         "base": table["base"][rows],
         "is_read": table["is_read"][rows],
@@ -146,6 +163,11 @@ def take(table: Table, rows: np.ndarray) -> Table:
         "end": table["end"][rows],
         "patches": patches,
     }
+
+
+def first_slot(table: Table | Base) -> int:
+    """The first number past the refs."""
+    return 2 * table["span"] + 1 + len(table["vectors"])
 
 
 def replacements(table: Table, layer: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from trace_remote.engine.changes import Changes, combine
 from trace_remote.engine.verify import BATCH_DEPENDENT, OUT_OF_MEMORY, examine
 from trace_remote.errors import TraceError
 from trace_remote.models.layout import Layout
-from trace_remote.models.structure import longest_window, read_structure
+from trace_remote.models.structure import attention_heads, longest_window, read_structure
 from trace_remote.models.tokens import Tokens
 
 log = logging.getLogger(__name__)
@@ -93,6 +93,7 @@ class Model(ABC):
         cache = next((name for name in ("cache", "past_key_values") if name in arguments), "")
         self.layout["cache"] = cache if self.path.startswith("packed") and self.has_gradients else ""
         self.layout["window"], self.layout["narrows"] = window, self.path == "packed"
+        self.layout["heads"] = attention_heads(self.hf.config)
         if self.reason:
             log.warning("%s takes the slower %s path, with the same results: %s.", self.name, self.path, self.reason)
 

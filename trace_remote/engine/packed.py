@@ -13,7 +13,9 @@ import numpy as np
 import torch
 
 from trace_remote.engine.base import look_up, to_device
+from trace_remote.engine.branches import first_slot
 from trace_remote.engine.changes import apply_change
+from trace_remote.engine.parts import chosen, patch_heads, whole
 from trace_remote.engine.plain import overwrite
 from trace_remote.engine.schedule import CONTEXT
 from trace_remote.models.sites import (
@@ -61,9 +63,10 @@ def _intervene(
             continue
         block = module_at(model, layout["hidden"][layer])
         hidden = _gather(base, layer, computed, step["state"].ravel())
-        block.inputs = _packed_inputs(block.inputs, hidden, step)
+        block.inputs = _packed_inputs(block.inputs, hidden, step, base)
+        patch_heads(model, layout, base, layer, step["attn"])
         apply_change(model, layout, (layer, "attn"))
-        _patch(module_at(model, layout["attn"][layer]), base, base["attn"][layer], step["attn"])
+        _patch(module_at(model, layout["attn"][layer]), base, base["attn"][layer], whole(step["attn"]))
         if step["needs_mlp"].mean() < narrow_below:
             _run_mlp_narrowly(model, layout, base, layer, step)
         else:
@@ -78,7 +81,7 @@ def _intervene(
 
 def _gather(base: Base, layer: int, computed: torch.Tensor | None, states: np.ndarray) -> torch.Tensor:
     """(sample, token, width): inputs of block `layer`, from the base runs or from the block before."""
-    slots = states - (2 * base["span"] + 1)
+    slots = states - first_slot(base)
     recorded = np.flatnonzero(slots < 0)
     values = look_up(base, base["hidden"][layer], states[recorded])
     if computed is None or len(recorded) == len(states):
@@ -123,7 +126,7 @@ def _run_mlp_narrowly(model: Any, layout: Layout, base: Base, layer: int, step: 
     site.output = with_tensor(output, widened.view(wide.shape))
 
 
-def _packed_inputs(inputs: tuple[tuple, dict], hidden: torch.Tensor, step: Step) -> tuple[tuple, dict]:
+def _packed_inputs(inputs: tuple[tuple, dict], hidden: torch.Tensor, step: Step, base: Base) -> tuple[tuple, dict]:
     """A block's arguments for the dummy text, made over for the step's rows. They are told apart by shape alone."""
     length = first_argument(inputs).shape[1]
     samples, (rows, slots) = len(hidden), step["position"].shape
@@ -139,7 +142,8 @@ def _packed_inputs(inputs: tuple[tuple, dict], hidden: torch.Tensor, step: Step)
         if value.shape == (length,):
             return torch.arange(slots, device=value.device)
         if value.shape == (1, 1, length, length):
-            masks.append(_mask(value[0, 0], step))
+            cut = chosen(base, step["attn"], "edges", length) if base["parts"] else None
+            masks.append(_mask(value[0, 0], step, cut))
             by_row = masks[-1][:, None]
         elif value.shape[:2] == (1, length):
             by_row = value[0][to_device(step["position"], value)]
@@ -153,12 +157,17 @@ def _packed_inputs(inputs: tuple[tuple, dict], hidden: torch.Tensor, step: Step)
     return with_first_argument((args, kwargs), hidden.view(samples * rows, slots, -1))
 
 
-def _mask(natural: torch.Tensor, step: Step) -> torch.Tensor:
-    """(row, query, key): the model's own mask, sliding window and all, kept only between slots that belong together."""
+def _mask(natural: torch.Tensor, step: Step, cut: np.ndarray | None) -> torch.Tensor:
+    """(row, query, key): the model's own mask, sliding window and all, kept only between slots that belong together.
+
+    `cut` is (row, query, position): the positions that a slot may not attend to.
+    """
     fields = np.array([step["position"], step["lineage"], step["base"], step["start"], step["is_key"]])
     position, lineage, base, start, is_key = to_device(fields, natural)[:, :, None, :]
     related = (lineage == lineage.mT) | ((lineage == CONTEXT) & (position < start.mT))
     visible = related & (base == base.mT) & (position < position.mT) & (is_key > 0)
     visible.diagonal(dim1=1, dim2=2).fill_(True)
+    if cut is not None:
+        visible &= ~to_device(cut, natural).gather(2, position.expand_as(visible))
     hidden_from_view = False if natural.dtype == torch.bool else torch.finfo(natural.dtype).min
     return natural[position.mT, position].masked_fill(~visible, hidden_from_view)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
-from trace_remote.engine.branches import base_refs, replacements, states_at_birth
+from trace_remote.engine.branches import base_refs, first_slot, replacements, states_at_birth
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -36,7 +36,7 @@ class Step(TypedDict):
     """Whether later tokens attend to it. A state that is computed twice, under different patches, is a key once."""
     attn: np.ndarray
     mlp: np.ndarray
-    """The refs that replace the modules' outputs, or -1."""
+    """The refs that replace the modules' outputs, or -1. For attention, also the codes of its parts."""
     needs_mlp: np.ndarray
 
 
@@ -49,7 +49,6 @@ def schedule(table: Table, layers: int, row_length: int) -> Iterator[tuple[Step 
     unchanged = base_refs(table)
     positions = np.arange(table["length"])
     exists = positions < table["end"][:, None]
-    first_slot = 2 * table["span"] + 1
     state = states_at_birth(table, first)
     yield from [(None, state[table["is_read"]])] * first
     for layer in range(first, layers):
@@ -62,7 +61,7 @@ def schedule(table: Table, layers: int, row_length: int) -> Iterator[tuple[Step 
         step = None
         if wanted.any():
             step, slots = _plan_step(table, state, changed, wanted, attn, mlp, row_length)
-            after[wanted] = first_slot + slots
+            after[wanted] = first_slot(table) + slots
         state = after
         yield step, state[table["is_read"]]
 

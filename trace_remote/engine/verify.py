@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from trace_remote.engine.base import run_base
-from trace_remote.engine.branches import tabulate, take
+from trace_remote.engine.branches import first_slot, tabulate, take
 from trace_remote.engine.budget import is_out_of_memory
 from trace_remote.engine.job import final_states
 from trace_remote.engine.packed import run_packed
@@ -101,12 +101,11 @@ def _try_path(model: Any, layout: Layout, path: Path, base: Base, table: Table, 
         return torch.cat(
             [final_states(model, layout, path, _BUDGET, base, take(table, row))[0] for row in rows[:, None]]
         )
-    first_slot = 2 * table["span"] + 1
-    padding = {"state": first_slot - 1, "lineage": -1, "base": -1, "attn": -1, "mlp": -1}
+    padding = {"state": 2 * table["span"], "lineage": -1, "base": -1, "attn": -1, "mlp": -1}
 
     def moved(states: np.ndarray) -> np.ndarray:
         # The gap follows the first context token, so every computed slot moves up by its length.
-        return states + gap * (states >= first_slot)
+        return states + gap * (states >= first_slot(table))
 
     def with_gap(step: Any) -> Any:
         fields = {**step, "state": moved(step["state"])}

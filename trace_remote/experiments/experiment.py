@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 CLEAN: Branch = ("clean", ())
 CORRUPTED: Branch = ("corrupted", ())
+PLACES = ("subject_last", "subject", "last", "all")
 
 
 class Measurement(ABC):
@@ -35,6 +36,10 @@ class Measurement(ABC):
 
     def prepare(self, model: Model, weights: str) -> dict[str, Any]:
         """Measure what it needs from the model, whose weights have this identity. The result is recorded."""
+        return {}
+
+    def labels(self) -> dict[str, list[str]]:
+        """For those of its dimensions that are not numbered."""
         return {}
 
     def model_label(self, model: Model) -> str:
@@ -92,8 +97,28 @@ def scoring_case(encoding: Encoding, branches: list[Branch]) -> Case:
 
 
 def positions_of(choice: str, encoding: Encoding) -> range:
-    """The prompt's tokens that "all" or "subject_last" stands for."""
-    return range(len(encoding.prompt)) if choice == "all" else range(encoding.subject_last, encoding.subject_end)
+    """The prompt's tokens that one of `PLACES` stands for."""
+    first = {"subject_last": encoding.subject_last, "subject": encoding.subject_start, "last": encoding.last, "all": 0}
+    return range(first[choice], encoding.subject_end if choice.startswith("subject") else len(encoding.prompt))
+
+
+def window_at(layer: int, window: int, layers: int) -> tuple[int, int]:
+    """The first layer of a window around this one, and one past its last."""
+    return max(0, layer - window // 2), min(layers, layer + (window + 1) // 2)
+
+
+def top_tokens(model: Model, answer: Answer) -> np.ndarray:
+    """(branch, rank): the likeliest tokens at the first position read, as text."""
+    distinct, where = np.unique(answer["top"][:, 0].numpy(), return_inverse=True)
+    return np.array(model.tokens.texts(distinct.tolist()), dtype=object)[where]
+
+
+def require_attention(model: Model, heads: bool) -> None:
+    if not model.layout["heads"] or (heads and not all(model.layout["attn_projection"])):
+        raise TraceError(
+            f"Some layers of {model.name} have no ordinary attention, so its heads and edges can't be told apart: "
+            "restore or knock out whole modules."
+        )
 
 
 def require_choice(name: str, value: Any, choices: Sequence[str]) -> None:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from trace_remote.experiments.experiment import (
     CLEAN,
     Experiment,
@@ -15,6 +13,7 @@ from trace_remote.experiments.experiment import (
     require_choice,
     require_count,
     scoring_case,
+    top_tokens,
 )
 from trace_remote.store.schema import UPDATES
 
@@ -56,7 +55,5 @@ class Knockout(Experiment):
         return {**scoring_case(encoding, [CLEAN, *branches]), "reads": [read], "targets": [0], "top_k": self.top}
 
     def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
-        top = answer["top"][:, 0].numpy()
-        distinct, where = np.unique(top, return_inverse=True)
-        tokens = np.array(model.tokens.texts(distinct.tolist()), dtype=object)[where]
+        tokens = top_tokens(model, answer)
         return {"top_tokens_clean": tokens[0], "top_tokens": tokens[1:].reshape(len(UPDATES), model.layers, -1)}

@@ -15,6 +15,7 @@ from trace_remote.experiments.experiment import (
     positions_of,
     require_choice,
     require_count,
+    window_at,
 )
 from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
 from trace_remote.store.schema import MODULES
@@ -50,18 +51,23 @@ class Restoration(Experiment):
     def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
         directions = [("corrupted", "clean"), ("clean", "corrupted")][: 1 + self.direct]
         branches: list[Branch] = [
-            (base, ((module, position, *self._layers(module, layer, model.layers), source),))
+            (
+                base,
+                (
+                    (
+                        module,
+                        position,
+                        *window_at(layer, 1 if module == "hidden" else self.window, model.layers),
+                        source,
+                    ),
+                ),
+            )
             for base, source in directions
             for module in MODULES
             for position in positions_of(self.positions, encoding)
             for layer in range(model.layers)
         ]
         return self.noise.case(fact, encoding, prepared["noise_std"], [CLEAN, CORRUPTED, *branches])
-
-    def _layers(self, module: str, layer: int, layers: int) -> tuple[int, int]:
-        if module == "hidden":
-            return layer, layer + 1
-        return max(0, layer - self.window // 2), min(layers, layer + (self.window + 1) // 2)
 
     def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
         p = answer["p"].numpy()

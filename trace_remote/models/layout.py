@@ -43,6 +43,8 @@ class Layout(TypedDict):
     """The constant factor on what the modules add: 1, but for Granite."""
     cache: str
     """The argument by which the model takes earlier tokens' keys and values; empty if they are not to be kept."""
+    heads: int
+    """Of attention, in each layer; 0 if some layer mixes tokens in another way."""
     window: int
     """Its sliding window of attention, if that is short; else 0."""
     narrows: bool

@@ -79,6 +79,15 @@ def longest_window(config: Any) -> int:
     return max([0, *(size for name, size in settings if "window" in name and isinstance(size, int) and size < 2048)])
 
 
+def attention_heads(config: Any) -> int:
+    """How many query heads each layer has; 0 if some layer is recurrent or convolutional."""
+    text = config.get_text_config()
+    kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
+    is_attention = all(kind.endswith("attention") and "linear" not in kind for kind in kinds)
+    heads = getattr(text, "num_attention_heads", 0)
+    return heads if is_attention and isinstance(heads, int) else 0
+
+
 def _largest_stack(hf: Any) -> nn.Module | None:
     # Only the decoder is searched: a multimodal model's vision tower is a stack of blocks too.
     for root in (hf.get_decoder(), hf):

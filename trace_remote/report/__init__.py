@@ -1,5 +1,6 @@
 """Figures, and the HTML page that gathers them."""
 
+from trace_remote.report.attention import edge_curves, head_map
 from trace_remote.report.figures import (
     drop_rate_table,
     edit_score_bars,
@@ -9,16 +10,19 @@ from trace_remote.report.figures import (
     severing_bars,
 )
 from trace_remote.report.page import write
-from trace_remote.report.tables import consistency_rows, edit_score_rows
+from trace_remote.report.tables import consistency_rows, edit_score_rows, subject_token_rows
 
 __all__ = [
     "consistency_rows",
     "drop_rate_table",
+    "edge_curves",
     "edit_score_bars",
     "edit_score_rows",
     "gini_bars",
+    "head_map",
     "objects_rate_curves",
     "restoration_maps",
     "severing_bars",
+    "subject_token_rows",
     "write",
 ]

@@ -27,18 +27,18 @@ ROLE_NAMES = {
 WIDTH = 11
 
 
-def _figure(title: str, height: float) -> Figure:
+def new_figure(title: str, height: float) -> Figure:
     figure = Figure(figsize=(WIDTH, height), layout="constrained")
     figure.suptitle(title, x=0.005, ha="left", fontweight="bold", parse_math=False)
     return figure
 
 
-def _own_layers(result: xr.Dataset, variable: str) -> xr.Dataset:
+def own_layers(result: xr.Dataset, variable: str) -> xr.Dataset:
     """One model's result, without the layers that only deeper models have."""
     return (result.squeeze("model") if "model" in result.dims else result).dropna("layer", how="all", subset=[variable])
 
 
-def _style(axes: Axes, xlabel: str, ylabel: str) -> None:
+def style(axes: Axes, xlabel: str, ylabel: str) -> None:
     axes.set(xlabel=xlabel, ylabel=ylabel)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
@@ -46,8 +46,8 @@ def _style(axes: Axes, xlabel: str, ylabel: str) -> None:
 
 def restoration_maps(aie: xr.Dataset) -> Figure:
     """Heat maps of `analysis.aie`: token roles by layers, one for each module."""
-    own = _own_layers(aie, "aie").dropna("role", how="all", subset=["aie"])
-    figure = _figure(
+    own = own_layers(aie, "aie").dropna("role", how="all", subset=["aie"])
+    figure = new_figure(
         f"{own.model.item()}: average indirect effect, {int(own.n_facts.max())} facts", 1.3 + 0.28 * own.sizes["role"]
     )
     panels = figure.subplots(1, own.sizes["module"], sharey=True, squeeze=False)[0]
@@ -66,8 +66,8 @@ def restoration_maps(aie: xr.Dataset) -> Figure:
 
 def severing_bars(severed: xr.Dataset) -> Figure:
     """Bars of `analysis.severed_aie`, with their intervals."""
-    own = 100 * _own_layers(severed, "aie")
-    figure = _figure(f"{own.model.item()}: restoring the last subject token with a module severed", 2.9)
+    own = 100 * own_layers(severed, "aie")
+    figure = new_figure(f"{own.model.item()}: restoring the last subject token with a module severed", 2.9)
     axes = figure.subplots()
     labels = {"none": "Nothing severed", "attn": "Attention severed", "mlp": "MLP severed"}
     for offset, (name, label) in enumerate(labels.items(), -1):
@@ -76,15 +76,15 @@ def severing_bars(severed: xr.Dataset) -> Figure:
         axes.vlines(x, bars.low, bars.high, color="black", linewidth=0.6, alpha=0.6)
     axes.axhline(0, color="black", linewidth=0.6)
     axes.margins(x=0.01)
-    _style(axes, "Layer of the restored hidden state", "AIE (points)")
+    style(axes, "Layer of the restored hidden state", "AIE (points)")
     figure.legend(loc="outside right center", frameon=False)
     return figure
 
 
 def objects_rate_curves(rates: xr.Dataset) -> Figure:
     """Curves of `analysis.objects_rate`, and of exact match beside it."""
-    own = _own_layers(rates, "objects_rate")
-    figure = _figure(f"{own.model.item()}: objects rate under knockout, {int(own.n_subjects)} subjects", 2.9)
+    own = own_layers(rates, "objects_rate")
+    figure = new_figure(f"{own.model.item()}: objects rate under knockout, {int(own.n_subjects)} subjects", 2.9)
     panels = figure.subplots(1, 2)
     for axes, rate, label in zip(panels, ("objects_rate", "exact_rate"), ("Objects rate", "Exact match"), strict=True):
         axes.axhline(float(own[f"{rate}_clean"]), color=COLOURS["none"], linestyle="--", label="Nothing blocked")
@@ -96,7 +96,7 @@ def objects_rate_curves(rates: xr.Dataset) -> Figure:
             if rate == "objects_rate":
                 axes.fill_between(own.layer, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
         axes.set_ylim(bottom=0)
-        _style(axes, "First blocked layer", f"{label} (%)")
+        style(axes, "First blocked layer", f"{label} (%)")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure
 
@@ -104,7 +104,7 @@ def objects_rate_curves(rates: xr.Dataset) -> Figure:
 def gini_bars(gini: xr.Dataset) -> Figure:
     """Bars of `analysis.gini` for every model, each labelled with its peak layer."""
     rows = np.arange(gini.sizes["model"])
-    figure = _figure("Concentration of the AIE over layers, at the last subject token", 1.4 + 0.5 * len(rows))
+    figure = new_figure("Concentration of the AIE over layers, at the last subject token", 1.4 + 0.5 * len(rows))
     titles = {"minmax": "Scaled to [0, 1], as in the paper's code", "positive": "Negative values clipped"}
     panels = figure.subplots(1, 2, sharey=True)
     for axes, (scaling, title) in zip(panels, titles.items(), strict=True):
@@ -122,7 +122,7 @@ def gini_bars(gini: xr.Dataset) -> Figure:
 def edit_score_bars(scores: xr.Dataset) -> Figure:
     """Bars of `analysis.edit_scores` for every model, with their intervals."""
     rows = np.arange(scores.sizes["model"])
-    figure = _figure("Edits, with 95% intervals", 1.3 + 0.42 * len(rows))
+    figure = new_figure("Edits, with 95% intervals", 1.3 + 0.42 * len(rows))
     for axes, name in zip(figure.subplots(1, 5, sharey=True), ("S", "ES", "PS", "NS", "exact"), strict=True):
         colours = [COLOURS["mlp" if " + " in model else "none"] for model in scores.model.values]
         axes.barh(rows, scores[name], 0.6, color=colours)
@@ -149,7 +149,7 @@ def drop_rate_rows(rates: xr.Dataset) -> list[list[str]]:
 def drop_rate_table(rates: xr.Dataset) -> Figure:
     """`analysis.drop_rate` as a table to put in a paper."""
     rows = drop_rate_rows(rates)
-    figure = _figure("Drop rate, with 95% intervals", 0.5 + 0.28 * len(rows))
+    figure = new_figure("Drop rate, with 95% intervals", 0.5 + 0.28 * len(rows))
     axes = figure.subplots()
     axes.set_axis_off()
     table = axes.table(rows, cellLoc="left", colWidths=[0.35, 0.11, 0.11, 0.2, 0.23], loc="center", edges="open")

@@ -22,7 +22,7 @@ from trace_remote.analysis.intervals import each_model
 from trace_remote.analysis.objects import NoCorpusError
 from trace_remote.analysis.restoration import WEAK_DROP
 from trace_remote.errors import TraceError, UnreachableError
-from trace_remote.report import figures, tables
+from trace_remote.report import attention, figures, tables
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +99,17 @@ def _sections(
             content["drop_figure"] = gallery.add("drop-rate", figures.drop_rate_table(rates))
     if "knockout" in datasets:
         content["knockout"] = _knockout_section(datasets["knockout"], gallery, corpus, k, threshold)
+    content["heads"] = [
+        figure
+        for name in ("head_restoration", "head_knockout")
+        if name in datasets
+        for figure in gallery.add_each(name, attention.head_map, analysis.head_effects(datasets[name]))
+    ]
+    if "edge_knockout" in datasets:
+        edges = analysis.edge_effects(datasets["edge_knockout"])
+        content["edges"] = gallery.add_each("edges", attention.edge_curves, edges)
+    if "lens" in datasets:
+        content["lens"] = [tables.subject_token_rows(own) for own in each_model(datasets["lens"])]
     if "evaluation" in datasets:
         content["edits"] = _edits_section(datasets["evaluation"], gallery, corpus)
     if "consistency" in datasets:

@@ -45,3 +45,12 @@ def consistency_rows(scores: xr.Dataset) -> list[list[str]]:
         shares = [f"{float(own[name]):.1f}" for name in ("unanimous", "accuracy")]
         rows.append([str(model), with_interval(own.consistency, own.low, own.high), *shares, str(int(own.n_facts))])
     return rows
+
+
+def subject_token_rows(own: xr.Dataset, facts: int = 4, ranks: int = 5) -> list[list[str]]:
+    """One model's `lens` on its first facts, a row for each layer."""
+    own = own.isel(prompt=slice(facts), layer=slice(int(own.n_layers)), rank=slice(ranks))
+    rows = [[f"{own.model.item()}: layer", *own.subject.values]]
+    for layer, tokens in enumerate(own.subject_tokens.transpose("layer", "prompt", "rank").values):
+        rows.append([str(layer), *(" · ".join(repr(token.strip() or token)[1:-1] for token in top) for top in tokens)])
+    return rows

@@ -94,7 +94,7 @@ class Runner:
             name: json.dumps(value) if isinstance(value, bool | list) else value for name, value in metadata.items()
         }
         model = {"model": self.label, "n_layers": self.model.layers, "metadata": json.dumps(metadata)}
-        return assemble(records, model, attrs)
+        return assemble(records, model, attrs, self.experiment.labels())
 
     def complete(self, facts: dict[str, Fact], progress: Progress) -> Store:
         """Compute and store the facts that the store lacks."""

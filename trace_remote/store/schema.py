@@ -35,6 +35,11 @@ VARIABLES = {
     "top_tokens": ("module", "layer", "rank"),
     "top_tokens_clean": ("rank",),
     "skipped": (),
+    "p_head_restored": ("layer", "head"),
+    "p_head_zeroed": ("layer", "head"),
+    "p_edge_cut": ("edge", "layer"),
+    "subject_tokens": ("layer", "rank"),
+    "p_patched": ("branch",),
     "old": (),
     "nll_rewrite": ("target",),
     "nll_paraphrase": ("paraphrase", "target"),
@@ -52,8 +57,13 @@ VARIABLES = {
 """Likewise."""
 
 
-def assemble(records: dict[str, Record], model: Record, attrs: dict[str, Any]) -> xr.Dataset:
-    """One model's dataset, from its records by fact id. `model` holds its name and its other coordinates."""
+def assemble(
+    records: dict[str, Record], model: Record, attrs: dict[str, Any], named: Record | None = None
+) -> xr.Dataset:
+    """One model's dataset, from its records by fact id. `model` holds its name and its other coordinates.
+
+    A dimension is numbered, unless `named` has labels for it.
+    """
     rows = list(records.values())
     variables = {
         name: (("model", "prompt", *dims), _stack([row[name] for row in rows])[None])
@@ -69,7 +79,7 @@ def assemble(records: dict[str, Record], model: Record, attrs: dict[str, Any]) -
         labels["target"] = _stack(["new", "old"])
     if "module" in dataset.dims:
         labels["module"] = _stack(MODULES[-dataset.sizes["module"] :])
-    return dataset.assign_coords(labels)
+    return dataset.assign_coords(labels | {dim: _stack(own) for dim, own in (named or {}).items()})
 
 
 def _stack(values: Sequence[Any]) -> np.ndarray:

@@ -1,0 +1,92 @@
+"""Restoration and knockout of one attention head at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from trace_remote.experiments.experiment import (
+    CLEAN,
+    CORRUPTED,
+    PLACES,
+    Experiment,
+    plain_numbers,
+    positions_of,
+    require_attention,
+    require_choice,
+    require_count,
+    scoring_case,
+    window_at,
+)
+from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
+
+if TYPE_CHECKING:
+    from trace_remote.engine.branches import Answer, Branch, Case
+    from trace_remote.engine.model import Model
+    from trace_remote.facts.fact import Fact
+    from trace_remote.models.tokens import Encoding
+    from trace_remote.store.schema import Record
+
+
+@dataclass(frozen=True)
+class _ByHead(Experiment):
+    positions: str = "subject_last"
+    window: int = 1
+
+    def __post_init__(self) -> None:
+        plain_numbers(self)
+        require_choice("positions", self.positions, PLACES)
+        require_count("The window", self.window, 1000)
+
+    def settings(self) -> dict[str, Any]:
+        return {"positions": self.positions, "window": self.window}
+
+    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
+        require_attention(model, heads=True)
+        return {}
+
+    def _branches(self, model: Model, encoding: Encoding, base: str, source: str) -> list[Branch]:
+        positions = positions_of(self.positions, encoding)
+        return [
+            (
+                base,
+                tuple(
+                    (("heads", (head,)), at, *window_at(layer, self.window, model.layers), source) for at in positions
+                ),
+            )
+            for layer in range(model.layers)
+            for head in range(model.layout["heads"])
+        ]
+
+
+@dataclass(frozen=True)
+class HeadRestoration(_ByHead):
+    name = "head_restoration"
+
+    noise: Noise = DEFAULT_NOISE
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | self.noise.settings()
+
+    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
+        return super().prepare(model, weights) | {"noise_std": self.noise.level(model, weights)}
+
+    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
+        branches = [CLEAN, CORRUPTED, *self._branches(model, encoding, "corrupted", "clean")]
+        return self.noise.case(fact, encoding, prepared["noise_std"], branches)
+
+    def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
+        p = answer["p"].numpy()
+        return {"p_clean": p[0], "p_corrupted": p[1], "p_head_restored": p[2:].reshape(model.layers, -1)}
+
+
+@dataclass(frozen=True)
+class HeadKnockout(_ByHead):
+    name = "head_knockout"
+
+    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
+        return scoring_case(encoding, [CLEAN, *self._branches(model, encoding, "clean", "zero")])
+
+    def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
+        p = answer["p"].numpy()
+        return {"p_clean": p[0], "p_head_zeroed": p[1:].reshape(model.layers, -1)}

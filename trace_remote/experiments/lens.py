@@ -1,0 +1,41 @@
+"""The tokens that the subject's state promotes after each layer, through the model's own final norm and head."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from trace_remote.experiments.experiment import Experiment, plain_numbers, require_count, scoring_case, top_tokens
+from trace_remote.store.schema import UPDATES
+
+if TYPE_CHECKING:
+    from trace_remote.engine.branches import Answer, Branch, Case
+    from trace_remote.engine.model import Model
+    from trace_remote.facts.fact import Fact
+    from trace_remote.models.tokens import Encoding
+    from trace_remote.store.schema import Record
+
+
+@dataclass(frozen=True)
+class Lens(Experiment):
+    name = "lens"
+
+    top: int = 20
+
+    def __post_init__(self) -> None:
+        plain_numbers(self)
+        require_count("The number of top tokens", self.top, 500)
+
+    def settings(self) -> dict[str, Any]:
+        return {"top": self.top}
+
+    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
+        # With every later update zeroed, a layer's state reaches the head as it is.
+        branches: list[Branch] = [
+            ("clean", tuple((module, encoding.subject_last, layer + 1, model.layers, "zero") for module in UPDATES))
+            for layer in range(model.layers)
+        ]
+        return {**scoring_case(encoding, branches), "reads": [encoding.subject_last], "targets": [0], "top_k": self.top}
+
+    def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
+        return {"subject_tokens": top_tokens(model, answer)}

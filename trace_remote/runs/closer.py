@@ -1,0 +1,96 @@
+"""Looking closer, as functions: heads, edges, the subject's top tokens, and the user's own patches.
+
+They take facts and a `store` as those of `api.py` do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import xarray as xr
+
+from trace_remote.experiments.edges import EdgeKnockout
+from trace_remote.experiments.heads import HeadKnockout, HeadRestoration
+from trace_remote.experiments.lens import Lens
+from trace_remote.experiments.noise import Noise
+from trace_remote.experiments.patching import Patch, Patching
+from trace_remote.facts.fact import Fact
+from trace_remote.runs.runner import Progress, StorePath, distinct, no_progress, results
+
+if TYPE_CHECKING:
+    from trace_remote.engine.model import Model
+
+
+def restore_heads(
+    model: Model,
+    facts: Fact | Iterable[Fact],
+    positions: str = HeadRestoration.positions,
+    window: int = HeadRestoration.window,
+    noise: Noise = HeadRestoration.noise,
+    store: StorePath = None,
+    *,
+    progress: Progress = no_progress,
+) -> xr.Dataset:
+    """Corrupt each fact's subject, and restore each attention head of each layer.
+
+    Args:
+        positions: Where: "subject_last", "subject", "last" or "all". Several tokens are restored together.
+        window: In how many layers the head of that number is restored together.
+    """
+    return results(model, HeadRestoration(positions, window, noise), store, distinct(facts), progress)
+
+
+def knockout_heads(
+    model: Model,
+    facts: Fact | Iterable[Fact],
+    positions: str = HeadKnockout.positions,
+    window: int = HeadKnockout.window,
+    store: StorePath = None,
+    *,
+    progress: Progress = no_progress,
+) -> xr.Dataset:
+    """Zero each attention head of each layer on the clean prompt. The arguments are those of `restore_heads`."""
+    return results(model, HeadKnockout(positions, window), store, distinct(facts), progress)
+
+
+def knockout_edges(
+    model: Model,
+    facts: Fact | Iterable[Fact],
+    window: int = EdgeKnockout.window,
+    store: StorePath = None,
+    *,
+    progress: Progress = no_progress,
+) -> xr.Dataset:
+    """Stop the last token attending to the subject, the other tokens or itself, in a window around each layer."""
+    return results(model, EdgeKnockout(window), store, distinct(facts), progress)
+
+
+def lens(
+    model: Model,
+    facts: Fact | Iterable[Fact],
+    top: int = Lens.top,
+    store: StorePath = None,
+    *,
+    progress: Progress = no_progress,
+) -> xr.Dataset:
+    """The `top` tokens of the last subject token's state after each layer."""
+    return results(model, Lens(top), store, distinct(facts), progress)
+
+
+def patch(
+    model: Model,
+    facts: Fact | Iterable[Fact],
+    branches: Mapping[Any, Patch | Iterable[Patch]],
+    noise: Noise | None = None,
+    store: StorePath = None,
+    *,
+    progress: Progress = no_progress,
+) -> xr.Dataset:
+    """p(object) under your own patches, as `p_patched` by `branch`.
+
+    Args:
+        branches: From each one's label to the patches that it makes together.
+        noise: With it they patch the run whose subject is corrupted; without it, the clean run.
+    """
+    return results(model, Patching(branches, noise), store, distinct(facts), progress)
