@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from trace_remote.experiments.patching import Patch
     from trace_remote.experiments.restoration import Restoration
     from trace_remote.experiments.severing import Severing
+    from trace_remote.experiments.variations import variations
     from trace_remote.facts.corpus import Corpus, read_corpus
     from trace_remote.facts.fact import Fact
     from trace_remote.facts.reading import read_edits, read_facts, read_paraphrases
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from trace_remote.runs.closer import knockout_edges, knockout_heads, lens, patch, restore_heads
     from trace_remote.runs.edits import consistency, edit, evaluate
     from trace_remote.runs.known import known, own_answer
+    from trace_remote.runs.shared import known_to_all
     from trace_remote.runs.study import Shard, Study, study
     from trace_remote.store.catalog import Store, open_store
     from trace_remote.store.schema import join_models
@@ -52,6 +54,7 @@ _HOMES = {
     "experiments.patching": ("Patch",),
     "experiments.restoration": ("Restoration",),
     "experiments.severing": ("Severing",),
+    "experiments.variations": ("variations",),
     "facts.corpus": ("Corpus", "read_corpus"),
     "facts.fact": ("Fact",),
     "facts.reading": ("read_edits", "read_facts", "read_paraphrases"),
@@ -61,6 +64,7 @@ _HOMES = {
     "runs.closer": ("knockout_edges", "knockout_heads", "lens", "patch", "restore_heads"),
     "runs.edits": ("consistency", "edit", "evaluate"),
     "runs.known": ("known", "own_answer"),
+    "runs.shared": ("known_to_all",),
     "runs.study": ("Shard", "Study", "study"),
     "store.catalog": ("Store", "open_store"),
     "store.schema": ("join_models",),
@@ -69,9 +73,9 @@ __all__ = [
     "Check", "Corpus", "EdgeKnockout", "Edit", "EditRequest", "Editor", "Fact", "HeadKnockout", "HeadRestoration",
     "Knockout", "Lens", "Model", "Noise", "Patch", "Restoration", "Server", "Severing", "Shard", "Store", "Study",
     "TraceError", "analysis", "check", "consistency", "edit", "evaluate", "join_models", "knockout", "knockout_edges",
-    "knockout_heads", "known", "lens", "load", "load_edit", "open_store", "own_answer", "patch", "read_corpus",
-    "read_edits", "read_facts", "read_paraphrases", "report", "restore", "restore_heads", "sever", "study",
-    "without_conflicts",
+    "knockout_heads", "known", "known_to_all", "lens", "load", "load_edit", "open_store", "own_answer", "patch",
+    "read_corpus", "read_edits", "read_facts", "read_paraphrases", "report", "restore", "restore_heads", "sever",
+    "study", "variations", "without_conflicts",
 ]  # fmt: skip
 
 

@@ -3,9 +3,11 @@
 from trace_remote.analysis.attention import edge_effects, head_effects
 from trace_remote.analysis.consistency import consistency_scores, inconsistent_facts
 from trace_remote.analysis.edits import edit_scores
-from trace_remote.analysis.objects import objects_rate
+from trace_remote.analysis.objects import fact_rates, objects_rate
+from trace_remote.analysis.recall import early_effects, recall_shares, share_differences, varied_effects
 from trace_remote.analysis.restoration import ROLES, aie, effects, gini, role_effects, weakly_corrupted
 from trace_remote.analysis.severing import drop_rate, severed_aie
+from trace_remote.analysis.verdicts import robustness, verdicts
 from trace_remote.analysis.words import similarity
 
 __all__ = [
@@ -13,15 +15,22 @@ __all__ = [
     "aie",
     "consistency_scores",
     "drop_rate",
+    "early_effects",
     "edge_effects",
     "edit_scores",
     "effects",
+    "fact_rates",
     "gini",
     "head_effects",
     "inconsistent_facts",
     "objects_rate",
+    "recall_shares",
+    "robustness",
     "role_effects",
     "severed_aie",
+    "share_differences",
     "similarity",
+    "varied_effects",
+    "verdicts",
     "weakly_corrupted",
 ]

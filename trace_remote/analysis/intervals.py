@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,11 +49,17 @@ def by_model(function: Callable[[xr.Dataset], Any], dataset: xr.Dataset) -> Any:
     return xr.concat(results, "model", data_vars="all", coords="different", compat="equals", join="outer")
 
 
+@functools.lru_cache(4)
+def resampling_weights(count: int) -> np.ndarray:
+    """(resample, value): how often each is drawn."""
+    return np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES).astype(float)
+
+
 def resampled_means(values: xr.DataArray, dim: str = "prompt") -> xr.DataArray:
     """The mean over `dim` in each of a fixed set of resamples, ignoring NaN. Equal labels get equal resamples."""
     values = values.sortby(dim).transpose(dim, ...)
     count = values.sizes[dim]
-    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES).astype(float)
+    draws = resampling_weights(count)
     flat = values.values.reshape(count, -1).astype(float)
     with np.errstate(invalid="ignore"):
         means = (draws @ np.nan_to_num(flat)) / (draws @ np.isfinite(flat))

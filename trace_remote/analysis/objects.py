@@ -31,6 +31,22 @@ def objects_rate(
     not mention is missing, and left out of the means. The bundled facts have a corpus of their own, and for
     "known_1000" and "counterfact", read by name, it is Wikipedia.
     """
+    by_fact = knockout if "objects_rate" in knockout else fact_rates(knockout, corpus, k, threshold)
+
+    def average(own: xr.Dataset) -> xr.Dataset:
+        by_subject = own.drop_vars("metadata").groupby("subject").mean()
+        covered = by_subject.exact_rate_clean.count()
+        counts = {"n_subjects": covered, "n_missing": by_subject.sizes["subject"] - covered}
+        averages = summarise(by_subject.objects_rate, "objects_rate", "subject")
+        return averages.assign(by_subject.drop_vars("objects_rate").mean("subject")).assign(counts)
+
+    return by_model(average, by_fact).assign_attrs(by_fact.attrs)
+
+
+def fact_rates(
+    knockout: xr.Dataset, corpus: str | os.PathLike | Corpus | None = None, k: int = 50, threshold: float = 0.7
+) -> xr.Dataset:
+    """The rates of `objects_rate` for each fact. That function also takes these, in the place of the knockout."""
     require(knockout, "top_tokens", "knockout", "rank")
     if k < 1 or not 0 < threshold <= 1:
         raise TraceError(f"k is {k} and the threshold {threshold}: give k of 1 or more, and a threshold in (0, 1].")
@@ -41,15 +57,14 @@ def objects_rate(
     matcher = _Matcher({subject: content_words(texts) for subject, texts in paragraphs.items()}, k, threshold)
 
     def rates(own: xr.Dataset) -> xr.Dataset:
-        own = own.drop_vars("metadata")
-        by_fact = xr.concat([matcher.rates(facts) for facts in _blocks(own)], "prompt")
-        by_subject = by_fact.groupby("subject").mean()
-        covered = by_subject.exact_rate_clean.count()
-        counts = {"n_subjects": covered, "n_missing": by_subject.sizes["subject"] - covered}
-        averages = summarise(by_subject.objects_rate, "objects_rate", "subject")
-        return averages.assign(by_subject.drop_vars("objects_rate").mean("subject")).assign(counts)
+        own = own.drop_vars(["metadata", "tokens", "position"], errors="ignore")
+        return xr.concat([matcher.rates(facts) for facts in _blocks(own)], "prompt")
 
-    return by_model(rates, knockout).assign_attrs(corpus=corpus.name, k=k, threshold=threshold)
+    found = by_model(lambda own: rates(own).reset_coords(drop=True).assign_coords(model=own.model.item()), knockout)
+    labels = knockout.drop_dims(["rank", "position", "layer", "module"], errors="ignore").coords
+    if "prompt" not in knockout.dims:
+        found = found.squeeze("prompt")
+    return found.reindex_like(knockout).assign_coords(labels).assign_attrs(corpus=corpus.name, k=k, threshold=threshold)
 
 
 def _blocks(own: xr.Dataset) -> Iterator[xr.Dataset]:

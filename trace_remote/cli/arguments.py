@@ -160,7 +160,17 @@ def build_parser() -> argparse.ArgumentParser:
     _reading_options(report, note="only these; default: all that are stored")
 
     for restoring in (study, trace, restore):
-        restoring.add_argument("--window", type=int, help="layers of attention or MLP restored together (default: 10)")
+        restoring.add_argument(
+            "--window",
+            type=lambda text: text if text == "fifth" else _count(text),
+            help="attention or MLP layers restored together, or 'fifth' (default: 10; a fifth in a study of several)",
+        )
+    study.add_argument(
+        "--own-facts", action="store_true", help="give each model its own facts, not those that all know"
+    )
+    study.add_argument(
+        "--robust", action="store_true", help="also try other corruption, scores, windows and first token"
+    )
     for restoring in (study, restore):
         restoring.add_argument("--positions", choices=["all", "subject_last"], help="tokens to restore (default: all)")
         restoring.add_argument("--direct", action="store_true", help="also measure direct effects; doubles the cost")

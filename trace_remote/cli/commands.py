@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,11 @@ def _restoration(args: Namespace) -> tr.Restoration:
     return tr.Restoration(noise=_noise(args), **inputs.given(args, "positions", "window", "direct"))
 
 
-def _run(args: Namespace, experiments: list[Any], finish: Callable[[tr.Store], None]) -> int:
+def _run(
+    args: Namespace, experiments: list[Any], finish: Callable[[tr.Store], None], facts: list[tr.Fact] | None = None
+) -> int:
     """Take each model through the experiments. One that fails does not cost the others their turn."""
-    facts, edits = inputs.read(args, tr.read_facts), inputs.edits(args)
+    facts, edits = facts or inputs.read(args, tr.read_facts), inputs.edits(args)
     shard = tr.Shard.parse(getattr(args, "shard", None))
     results, status = tr.Store({}), 0
     finished = True
@@ -52,7 +55,8 @@ def _write_report(args: Namespace, results: tr.Store, corpus: tr.Corpus | None) 
     store = Path(args.store).expanduser()
     folder = getattr(args, "out", store.with_name(f"{store.stem}-report") if store.is_file() else store / "report")
     console.say("Writing the report")
-    page = tr.report.write(results, folder, corpus, **inputs.given(args, "k", "threshold"))
+    options = inputs.given(args, "k", "threshold")
+    page = tr.report.write(results, folder, corpus, **options, say=lambda text: console.out.print(text, soft_wrap=True))
     console.out.print(f"Report: {page}", soft_wrap=True)
 
 
@@ -62,10 +66,30 @@ def _show_files(results: tr.Store) -> None:
             console.out.print(f"Results: {run.folder}", soft_wrap=True)
 
 
+def _loadable(args: Namespace) -> Iterator[tr.Model]:
+    edits = inputs.edits(args)
+    for name in dict.fromkeys(args.models):
+        with suppress(tr.TraceError):  # it is reported when the model's turn comes
+            yield inputs.load(args, name, edits)
+
+
 def study(args: Namespace) -> int:
-    corpus = inputs.corpus(args)
-    experiments = [_restoration(args), tr.Severing(_noise(args)), tr.Knockout()]
-    return _run(args, experiments, lambda results: _write_report(args, results, corpus))
+    corpus, facts, noise = inputs.corpus(args), inputs.read(args, tr.read_facts), _noise(args)
+    are_several = len(set(args.models)) > 1
+    if are_several:
+        vars(args).setdefault("window", "fifth")
+    experiments = [_restoration(args), tr.Severing(noise), tr.Knockout()]
+    experiments += tr.variations(facts, noise) if "robust" in args else []
+    shared = None
+    if are_several and "own_facts" not in args:
+        console.say("Finding the facts that all the models know")
+        shared = tr.known_to_all(_loadable(args), facts, args.n, store=args.store)
+        console.say(f"They share {len(shared)} facts." if shared else "Each model is studied on its own facts.")
+
+    def finish(results: tr.Store) -> None:
+        _write_report(args, results | shared.stored if shared else results, corpus)
+
+    return _run(args, experiments, finish, shared or facts)
 
 
 def restore(args: Namespace) -> int:

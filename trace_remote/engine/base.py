@@ -21,7 +21,8 @@ class Base(TypedDict):
     """Each tensor is a *record*: (run * case * position, width) with the clean run first; the vectors; and zeros."""
 
     ids: torch.Tensor
-    """(case, position)"""
+    """The record of the tokens, whose width is 1."""
+    length: int
     samples: int
     span: int
     vectors: list[str]
@@ -60,15 +61,19 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table) -> Bas
     samples, length = cases[0]["samples"], table["length"]
     runs = 1 + samples if any(case["corruption"] for case in cases) else 1
     # Padding follows the text, where a causal model can't see it.
-    ids = torch.zeros(len(cases), length, dtype=torch.long)
+    ids = torch.zeros(runs, len(cases), length, dtype=torch.long)
     noise = torch.zeros(runs, len(cases), length, layout["embedding_width"])
     for index, case in enumerate(cases):
         text = case["ids"][: case["reads"][-1] + 1]
-        ids[index, : len(text)] = torch.tensor(text)
+        ids[:, index, : len(text)] = torch.tensor(text)
         if corruption := case["corruption"]:
             start, end = corruption["start"], corruption["end"]
             draws = np.random.RandomState(corruption["seed"]).randn(samples, end - start, noise.shape[-1])
             noise[1:, index, start:end] = torch.from_numpy(corruption["std"] * draws[:, : length - start])
+            if subjects := corruption.get("subjects"):
+                ids[1:, index, start:end] = torch.tensor(subjects)[
+                    torch.arange(samples) % len(subjects), : length - start
+                ]
 
     patches = table["patches"]
     copied = [MODULES[index] for index in np.unique(patches[patches[:, 5] < 2 * table["span"], 1])]
@@ -76,7 +81,8 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table) -> Bas
     named = {name: vector for case in cases for name, vector in case.get("vectors", {}).items()}
     vectors = torch.tensor([named[name] for name in reversed(table["vectors"])]).view(-1, layout["width"])
     base: Base = {
-        "ids": ids,
+        "ids": _record(ids[..., None]),
+        "length": length,
         "samples": samples,
         "span": table["span"],
         "vectors": table["vectors"],
@@ -87,7 +93,7 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table) -> Bas
         "mlp": [],
         "heads": [],
     }
-    with model.trace(input_ids=ids.repeat(runs, 1), use_cache=False):
+    with model.trace(input_ids=ids.flatten(0, 1), use_cache=False):
         add_noise(model, layout, noise)
         records = nnsight.save(_record_layers(model, layout, copied, vectors))
         skip_head(model, layout)

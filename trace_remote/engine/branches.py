@@ -34,6 +34,8 @@ class Corruption(TypedDict):
     end: int
     std: float
     seed: int | list[int]
+    subjects: NotRequired[list[list[int]]]
+    """Tokens to stand from `start` to `end`. The samples take these in turn."""
 
 
 class Case(TypedDict):
@@ -48,6 +50,8 @@ class Case(TypedDict):
     """The token scored at each of them."""
     top_k: int
     branches: list[Branch]
+    rivals: NotRequired[list[int]]
+    """Tokens to set against the first target, which the samples take in turn. It asks for `log_p` and `margin`."""
     vectors: NotRequired[dict[str, list[float]]]
     """By name, which means the same in every case."""
 
@@ -57,6 +61,10 @@ class Answer(TypedDict):
     """(branch,): the targets' joint probability, averaged over noise samples."""
     top: torch.Tensor
     """(branch, read, top_k): the likeliest tokens in the first sample."""
+    log_p: NotRequired[torch.Tensor]
+    """(branch,): the mean over samples of the joint log-probability."""
+    margin: NotRequired[torch.Tensor]
+    """(branch,): the mean of the first target's logit less its rival's; NaN without rivals."""
 
 
 class Table(TypedDict):

@@ -99,8 +99,8 @@ def _run_group(model: Any, layout: Layout, path: Path, budget: Budget, cases: li
     base = run_base(model, layout, cases, table)
     cut = passes(table, layers, path.startswith("packed"), budget["block"] // samples)
     order = np.concatenate(cut)
-    targets = torch.tensor([target for index in table["case"][order] for target in cases[index]["targets"]])
-    targets = targets.repeat_interleave(samples)[:, None]
+    scored = [_scored_tokens(case) for case in cases]
+    targets = torch.cat([scored[index] for index in table["case"][order]])
 
     # States wait until there are enough for an efficient call of the head, and no longer.
     waiting: list[torch.Tensor] = []
@@ -115,7 +115,7 @@ def _run_group(model: Any, layout: Layout, path: Path, budget: Budget, cases: li
                 scores.append(read_out(model, layout, batch, targets[done : done + len(batch)], top_k))
                 done += len(batch)
             waiting = []
-    log_p = torch.cat([score[0] for score in scores]).view(-1, samples).cpu()
+    log_p = torch.cat([score[0] for score in scores]).view(-1, samples, 2).cpu()
     top = torch.cat([score[1] for score in scores])[::samples].cpu()
 
     reads = table["is_read"].sum(1)[order]
@@ -124,5 +124,15 @@ def _run_group(model: Any, layout: Layout, path: Path, budget: Budget, cases: li
     answers: list[Answer] = []
     for case, branches in zip(cases, where, strict=True):
         read = torch.from_numpy(first_read[branches][:, None] + np.arange(len(case["reads"])))
-        answers.append({"p": log_p[read].sum(1).exp().mean(1), "top": top[read].int()})
+        own, rivals = log_p[read].unbind(3)
+        answers.append({"p": own.sum(1).exp().mean(1), "top": top[read].int()})
+        if "rivals" in case:
+            answers[-1]["log_p"] = own.sum(1).mean(1)
+            answers[-1]["margin"] = (own - rivals)[:, 0].mean(1) * (1 if case["rivals"] else torch.nan)
     return answers
+
+
+def _scored_tokens(case: Case) -> torch.Tensor:
+    """(read * sample, 2): the target and the rival."""
+    rivals = np.resize(case.get("rivals") or [0], case["samples"])
+    return torch.cartesian_prod(torch.tensor(case["targets"]), torch.from_numpy(rivals).long())

@@ -45,7 +45,7 @@ def run_packed(
     Where a share of less than `narrow_below` of a block's tokens need its MLP, the MLP sees only those.
     """
     # One padding token at the end stops transformers from leaving the mask implicit.
-    is_text = (torch.arange(base["ids"].shape[1] + 1) < base["ids"].shape[1]).long()[None]
+    is_text = (torch.arange(base["length"] + 1) < base["length"]).long()[None]
     positions = (is_text.cumsum(1) - 1) * is_text
     with model.trace(input_ids=is_text * 0, attention_mask=is_text, position_ids=positions, use_cache=False):
         states = nnsight.save(_intervene(model, layout, base, steps, narrow_below))

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def run_plain(model: Any, layout: Layout, base: Base, table: Table, skip: bool) -> torch.Tensor:
     """(sample, read, width): the final states. With `skip`, blocks below the first patch don't run."""
     cuts_edges = any(kind == "edges" for kind, _ in table["parts"])
-    ids = base["ids"][table["case"], : table["end"].max()].repeat(base["samples"], 1)
+    ids = look_up(base, base["ids"], base_refs(table)[:, : table["end"].max()]).flatten(0, 1)[..., 0]
     inputs = {"input_ids": ids}
     if cuts_edges:  # one padding token at the end stops transformers from leaving the mask implicit
         inputs = {"input_ids": pad(ids, (0, 1)), "attention_mask": pad(torch.ones_like(ids), (0, 1))}

@@ -258,11 +258,13 @@ def _gaps(taken: list[Piece], plan: Callable[[str], Case]) -> Iterator[Piece]:
 
 def _join(parts: dict[tuple[int, int], Answer], count: int) -> Answer | None:
     """A case's answer, once its pieces cover all its branches."""
-    p, top = [], []
+    pieces: list[Any] = []
     reached = 0
     for (first, stop), answer in sorted(parts.items(), key=lambda item: item[0]):
         if first <= reached < stop:
-            p.append(answer["p"][reached - first :])
-            top.append(answer["top"][reached - first :])
+            pieces.append((answer, reached - first))
             reached = stop
-    return {"p": torch.cat(p), "top": torch.cat(top)} if reached == count else None
+    if reached < count:
+        return None
+    joined: Any = {name: torch.cat([answer[name][skip:] for answer, skip in pieces]) for name in pieces[0][0]}
+    return joined

@@ -27,20 +27,28 @@ if TYPE_CHECKING:
     from trace_remote.models.tokens import Encoding
     from trace_remote.store.schema import Record
 
+FIFTH = "fifth"
+
+
+def window_size(window: int | str, model: Model) -> int:
+    return max(1, round(model.layers / 5)) if window == FIFTH else int(window)
+
 
 @dataclass(frozen=True)
 class Restoration(Experiment):
     name = "restoration"
 
     positions: str = "all"
-    window: int = 10
+    window: int | str = 10
+    """A number of layers, or "fifth" for that share of the model's."""
     noise: Noise = DEFAULT_NOISE
     direct: bool = False
 
     def __post_init__(self) -> None:
         plain_numbers(self)
         require_choice("positions", self.positions, ("all", "subject_last"))
-        require_count("The window", self.window, 1000)
+        if self.window != FIFTH:
+            require_count("The window", self.window, 1000)
 
     def settings(self) -> dict[str, Any]:
         return {"positions": self.positions, "window": self.window, "direct": self.direct, **self.noise.settings()}
@@ -49,6 +57,7 @@ class Restoration(Experiment):
         return {"noise_std": self.noise.level(model, weights)}
 
     def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
+        window = window_size(self.window, model)
         directions = [("corrupted", "clean"), ("clean", "corrupted")][: 1 + self.direct]
         branches: list[Branch] = [
             (
@@ -57,7 +66,7 @@ class Restoration(Experiment):
                     (
                         module,
                         position,
-                        *window_at(layer, 1 if module == "hidden" else self.window, model.layers),
+                        *window_at(layer, 1 if module == "hidden" else window, model.layers),
                         source,
                     ),
                 ),

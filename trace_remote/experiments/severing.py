@@ -21,6 +21,13 @@ if TYPE_CHECKING:
     from trace_remote.store.schema import Record
 
 
+def severed_branch(position: int, restored: int, module: str, spans: Sequence[tuple[int, int]]) -> Branch:
+    """Restore one layer's hidden state, with the module pinned in these spans of layers."""
+    # Up to the restored layer a pin would only write what is there already.
+    pins = [(module, position, max(int(first), restored + 1), int(stop), "corrupted") for first, stop in spans]
+    return "corrupted", (("hidden", position, restored, restored + 1, "clean"), *pins)
+
+
 @dataclass(frozen=True)
 class Severing(Experiment):
     name = "severing"
@@ -43,17 +50,16 @@ class Severing(Experiment):
         position, layers = encoding.subject_last, range(model.layers)
         pinned = [(0, model.layers)] if self.layers is None else [(layer, layer + 1) for layer in self.layers]
 
-        def branch(restored: int, module: str, spans: Sequence[tuple[int, int]]) -> Branch:
-            # Up to the restored layer a pin would only write what is there already.
-            pins = [(module, position, max(int(first), restored + 1), int(stop), "corrupted") for first, stop in spans]
-            return "corrupted", (("hidden", position, restored, restored + 1, "clean"), *pins)
-
         branches = [
             CLEAN,
             CORRUPTED,
-            *(branch(layer, "hidden", []) for layer in layers),
-            *(branch(layer, module, pinned) for module in UPDATES for layer in layers),
-            *(branch(layer - 1, module, [(layer, layer + 1)]) for module in UPDATES for layer in layers[1:]),
+            *(severed_branch(position, layer, "hidden", []) for layer in layers),
+            *(severed_branch(position, layer, module, pinned) for module in UPDATES for layer in layers),
+            *(
+                severed_branch(position, layer - 1, module, [(layer, layer + 1)])
+                for module in UPDATES
+                for layer in layers[1:]
+            ),
         ]
         return self.noise.case(fact, encoding, prepared["noise_std"], branches)
 

@@ -1,6 +1,14 @@
 """Figures, and the HTML page that gathers them."""
 
 from trace_remote.report.attention import edge_curves, head_map
+from trace_remote.report.comparison import (
+    objects_rate_grid,
+    restoration_grid,
+    robustness_panel,
+    severing_grid,
+    share_intervals,
+    total_effects,
+)
 from trace_remote.report.figures import (
     drop_rate_table,
     edit_score_bars,
@@ -21,8 +29,14 @@ __all__ = [
     "gini_bars",
     "head_map",
     "objects_rate_curves",
+    "objects_rate_grid",
+    "restoration_grid",
     "restoration_maps",
+    "robustness_panel",
     "severing_bars",
+    "severing_grid",
+    "share_intervals",
     "subject_token_rows",
+    "total_effects",
     "write",
 ]

@@ -5,6 +5,8 @@ The first three draw one model: select it with `.sel(model=...)`.
 
 from __future__ import annotations
 
+import io
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
@@ -27,9 +29,19 @@ ROLE_NAMES = {
 WIDTH = 11
 
 
-def new_figure(title: str, height: float) -> Figure:
-    figure = Figure(figsize=(WIDTH, height), layout="constrained")
-    figure.suptitle(title, x=0.005, ha="left", fontweight="bold", parse_math=False)
+class _NotebookFigure(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain Figure only once pyplot has been imported."""
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=100)
+        return image.getvalue()
+
+
+def new_figure(title: str, height: float, fitted: bool = True) -> Figure:
+    figure = _NotebookFigure(figsize=(WIDTH, height), layout="constrained" if fitted else "none")
+    figure.suptitle(
+        title, **({} if fitted else {"y": 1 - 0.05 / height}), x=0.005, ha="left", fontweight="bold", parse_math=False
+    )
     return figure
 
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from typing import SupportsFloat
+
 import xarray as xr
 
 SCORE_NAMES = {
@@ -19,10 +23,10 @@ SCORE_NAMES = {
 }
 
 
-def with_interval(value: xr.DataArray, low: xr.DataArray, high: xr.DataArray, digits: int = 1) -> str:
-    if value.isnull():
+def with_interval(value: SupportsFloat, low: SupportsFloat, high: SupportsFloat, digits: int = 1) -> str:
+    if math.isnan(float(value)):
         return "n/a"
-    bounds = "" if low.isnull() else f"  [{float(low):z.{digits}f}, {float(high):z.{digits}f}]"
+    bounds = "" if math.isnan(float(low)) else f"  [{float(low):z.{digits}f}, {float(high):z.{digits}f}]"
     return f"{float(value):z.{digits}f}{bounds}"
 
 
@@ -53,4 +57,19 @@ def subject_token_rows(own: xr.Dataset, facts: int = 4, ranks: int = 5) -> list[
     rows = [[f"{own.model.item()}: layer", *own.subject.values]]
     for layer, tokens in enumerate(own.subject_tokens.transpose("layer", "prompt", "rank").values):
         rows.append([str(layer), *(" · ".join(repr(token.strip() or token)[1:-1] for token in top) for top in tokens)])
+    return rows
+
+
+FINDINGS = {"mlp": "MLPs", "attn": "attention", "more": "more attention", "less": "less attention"}
+
+
+def finding_rows(summary: xr.Dataset, variable: str, *labels: str) -> list[list[str]]:
+    """`analysis.recall_shares` or `share_differences`, with a column for each label and experiment."""
+    table = summary.to_dataframe().reset_index()
+    rows = [[*map(str.capitalize, (*labels, *summary.experiment.values)), "Verdict", "Facts"]]
+    for names, own in table.groupby(list(labels), sort=False):
+        if own.n_facts.max():
+            cells = map(with_interval, own[variable], own.low, own.high, itertools.repeat(0))
+            verdict = own.verdict.iloc[0]
+            rows.append([*map(str, names), *cells, FINDINGS.get(verdict, verdict), str(own.n_facts.max())])
     return rows

@@ -26,7 +26,7 @@ def restore(
     model: Model,
     facts: Fact | Iterable[Fact],
     positions: str = Restoration.positions,
-    window: int = Restoration.window,
+    window: int | str = Restoration.window,
     noise: Noise = Restoration.noise,
     store: StorePath = None,
     *,
@@ -37,7 +37,7 @@ def restore(
 
     Args:
         positions: "all", or "subject_last" for the last subject token alone.
-        window: How many layers of attention or MLP are restored together.
+        window: How many layers of attention or MLP are restored together, or "fifth" for that share of them.
         direct: Also measure `p_held`, the clean run with that one state corrupted. It doubles the cost.
     """
     return results(model, Restoration(positions, window, noise, direct), store, distinct(facts), progress)

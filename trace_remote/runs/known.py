@@ -45,7 +45,24 @@ def known(
 ) -> KnownFacts:
     """The first `n` facts (all, for None) whose object greedy decoding gives."""
     candidates = distinct(facts)
-    wanted = len(candidates) if n is None else n
+    chosen = choose(model, candidates.values(), len(candidates) if n is None else n, store, progress)
+    if not chosen:
+        fact, reason = next(iter(chosen.skipped.items()))
+        raise TraceError(
+            f"{model.name} knows 0 of the {len(candidates):,} facts (for {fact.prompt!r}, {reason}): try easier "
+            "facts or a larger model."
+        )
+    if n is not None and len(chosen) < n:
+        log.warning(
+            "%s knows only %d of the %d facts, not the %d asked for.", model.name, len(chosen), len(candidates), n
+        )
+    progress(Selection.name, len(chosen), len(chosen))
+    return chosen
+
+
+def choose(model: Model, facts: Iterable[Fact], wanted: int, store: StorePath, progress: Progress) -> KnownFacts:
+    """As many as `wanted`, or as there are."""
+    candidates = distinct(facts)
     require_count("n", wanted, 10**9)
     runner = Runner(model, Selection(), store)
     reasons: dict[str, str] = {}
@@ -86,17 +103,6 @@ def known(
     if runner.run:
         runner.run.compact()
         chosen.stored = Store({runner.run: seen})
-    if not chosen:
-        fact, reason = next(iter(chosen.skipped.items()))
-        raise TraceError(
-            f"{model.name} knows 0 of the {len(candidates):,} facts (for {fact.prompt!r}, {reason}): try easier "
-            "facts or a larger model."
-        )
-    if n is not None and len(chosen) < n:
-        log.warning(
-            "%s knows only %d of the %d facts, not the %d asked for.", model.name, len(chosen), len(candidates), n
-        )
-    progress(Selection.name, len(chosen), len(chosen))
     return chosen
 
 

@@ -1,0 +1,75 @@
+"""The data behind the page's explorer: each fact's indirect effects, small enough to embed."""
+
+from __future__ import annotations
+
+import base64
+import difflib
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from trace_remote.analysis.intervals import each_model
+
+MOST_VALUES = 4_000_000
+"""Over all models. Each takes under three bytes of the page."""
+MOST_FACTS = 500
+STEPS = 32_000
+MISSING = -32_768
+
+
+def explorer_data(restoration: xr.Dataset) -> list[dict[str, Any]]:
+    models = []
+    for own in each_model(restoration):
+        layers = int(own.n_layers)
+        sizes = (own.n_tokens.values * layers * own.sizes["module"]).cumsum()
+        count = min(MOST_FACTS, max(1, int((sizes <= MOST_VALUES / restoration.sizes["model"]).sum())))
+        shown = own.isel(prompt=slice(count), layer=slice(layers)).transpose("prompt", "module", "position", "layer")
+        names = (
+            "text",
+            "object",
+            "tokens",
+            "n_tokens",
+            "subject_start",
+            "subject_end",
+            "p_clean",
+            "p_corrupted",
+            "p_restored",
+        )
+        facts = [_fact(*row) for row in zip(*(shown[name].values for name in names), strict=True)]
+        described = {"name": own.model.item(), "layers": layers, "count": own.sizes["prompt"]}
+        models.append(
+            described | {"modules": list(own.module.values), "facts": sorted(facts, key=lambda fact: fact["text"])}
+        )
+    return models
+
+
+def _fact(
+    text: str, answer: str, tokens: Any, length: Any, start: Any, end: Any, clean: Any, corrupted: Any, restored: Any
+) -> dict[str, Any]:
+    effects = restored[:, : int(length)] - corrupted
+    step = float(np.nanmax(abs(effects))) / STEPS or 1.0
+    levels = np.where(np.isnan(effects), MISSING, np.rint(effects / step)).astype("<i2")
+    return {
+        "text": f"{text} → {answer}",
+        "tokens": readable(list(tokens[: int(length)]), text),
+        "subject": [int(start), int(end)],
+        "clean": float(clean),
+        "corrupted": float(corrupted),
+        "step": step,
+        "levels": base64.b64encode(levels.tobytes()).decode(),
+    }
+
+
+def readable(tokens: list[str], text: str) -> list[str]:
+    """The tokens, with each piece of a character shown as the characters that it is a part of."""
+    joined = "".join(tokens)
+    if "\ufffd" not in joined:
+        return tokens
+    pieces = list(joined)
+    for _, start, end, first, stop in difflib.SequenceMatcher(None, joined, text, autojunk=False).get_opcodes():
+        for index in range(start, end):
+            if pieces[index] == "\ufffd" and first < stop:
+                pieces[index] = f"‹{text[first:stop]}›"
+    ends = np.cumsum([len(token) for token in tokens])
+    return ["".join(pieces[end - len(token) : end]) for token, end in zip(tokens, ends, strict=True)]

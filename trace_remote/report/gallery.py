@@ -1,0 +1,37 @@
+"""Saves figures as PNG and PDF, and describes them for the page."""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import matplotlib
+import xarray as xr
+from matplotlib.figure import Figure
+
+
+class Gallery:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.names: set[str] = set()
+
+    def add(self, name: str, figure: Figure) -> dict[str, str]:
+        name = re.sub(r"[^A-Za-z0-9_.]+", "-", name)[:120]
+        while name.lower() in self.names:
+            name += "_"
+        self.names.add(name.lower())
+        png = self.folder / f"{name}.png"
+        figure.savefig(png, dpi=130)
+        figure.set_layout_engine("none")  # it has been fitted once
+        with matplotlib.rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts
+            figure.savefig(self.folder / f"{name}.pdf")
+        return {"name": name, "title": figure.get_suptitle(), "png": base64.b64encode(png.read_bytes()).decode()}
+
+    def add_each(self, kind: str, draw: Callable[[xr.Dataset], Figure], result: xr.Dataset) -> list[dict[str, str]]:
+        return [self.add(f"{kind}-{model}", draw(result.sel(model=model))) for model in result.model.values]
+
+    def add_all(self, kind: str, one: Callable, several: Callable, result: xr.Dataset) -> list[dict[str, str]]:
+        """The figure for one model, or that which sets several side by side."""
+        return [self.add(kind, several(result))] if result.sizes["model"] > 1 else self.add_each(kind, one, result)
