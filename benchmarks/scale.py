@@ -1,6 +1,7 @@
-"""Time and peak memory of reading a large store, and of searching a large corpus.
+"""Time and peak memory of reading a large store, reporting on it, and searching a large corpus.
 
     python benchmarks/scale.py store [FACTS]                       # 17 models of 1,000 facts
+    python benchmarks/scale.py report                              # 17 models of 100 facts
     python benchmarks/scale.py corpus FACTS_FILE PARAGRAPHS...     # a million paragraphs, 1,000 subjects
 
 The store holds random numbers, for the depths of the paper's models and prompts of 5 to 20 tokens, with one of 150.
@@ -70,6 +71,42 @@ def read_store(folder):
     say("AIE", started)
 
 
+def write_studies(folder):
+    """Of the bundled facts, with top tokens from the words of their paragraphs: each fact draws on 1,500 of them."""
+    chance, facts = np.random.default_rng(0), tr.read_facts("builtin")[:100]
+    words = np.array(
+        sorted({f" {word}" for _, text in tr.read_corpus("builtin") for word in text.split()}), dtype=object
+    )
+    for index, layers in enumerate(DEPTHS):
+        records = {"restoration": {}, "severing": {}, "knockout": {}}
+        for number, fact in enumerate(facts, 1):
+            shared = random_record(chance, number, layers)
+            shared |= {"text": fact.prompt, **{name: getattr(fact, name) for name in schema.FACT_COORDINATES[1:]}}
+            severed, top = (
+                chance.random((5, layers), dtype=np.float32),
+                chance.choice(chance.choice(words, 1500), (2 * layers + 1, 500)),
+            )
+            own = {
+                "restoration": {"p_restored": shared.pop("p_restored")},
+                "severing": {"p_unsevered": severed[0], "p_severed": severed[1:3], "p_severed_alone": severed[3:]},
+                "knockout": {"top_tokens_clean": top[0], "top_tokens": top[1:].reshape(2, layers, -1)},
+            }
+            for experiment, values in own.items():
+                unused = ("p_clean", "p_corrupted") if experiment == "knockout" else ()
+                records[experiment][fact.id] = {name: shared[name] for name in shared.keys() - unused} | values
+        for experiment, own in records.items():
+            stored = run.Run.of(folder, experiment, f"model {index}", {"dtype": "float32"})
+            stored.begin()
+            model = {"model": stored.model, "n_layers": layers, "metadata": "{}"}
+            files.write(schema.assemble(dict(sorted(own.items())), model, {}), stored.folder, "results")
+
+
+def write_report(folder):
+    started = time.perf_counter()
+    page = tr.report.write(tr.open_store(folder), folder / "report")
+    say(f"A page of {page.stat().st_size / 1e6:.1f} MB", started)
+
+
 def write_corpus(folder, sources):
     paragraphs = [paragraph for source in sources for paragraph in tr.read_corpus(source)]
     table = pd.DataFrame(itertools.islice(itertools.cycle(paragraphs), 10**6), columns=["title", "text"])
@@ -93,6 +130,9 @@ if __name__ == "__main__":
         if kind == "store":
             apart(write_store, Path(scratch), int(arguments[0]) if arguments else 1000)
             apart(read_store, Path(scratch))
+        elif kind == "report":
+            apart(write_studies, Path(scratch))
+            apart(write_report, Path(scratch))
         else:
             apart(write_corpus, Path(scratch), arguments[1:])
             for corpus in sorted(Path(scratch).iterdir()):

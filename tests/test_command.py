@@ -35,7 +35,7 @@ def test_a_study_of_bundled_facts_ends_in_a_report(tmp_path, capsys):
     assert str(tmp_path / "report" / "index.html") in capsys.readouterr().out
     page = (tmp_path / "report" / "index.html").read_text()
     assert "not comparable" in page
-    assert page.count("data:image/png") == 4
+    assert page.count("data:image/png") == 6
     for kind in ("restoration", "severing", "gini", "objects-rate", "drop-rate"):
         starts = sorted(path.read_bytes()[:4] for path in tmp_path.glob(f"report/{kind}*"))
         assert starts == [b"%PDF", b"\x89PNG"]
@@ -180,10 +180,13 @@ def test_a_server_that_is_down_gets_one_line(args, capsys):
 def test_the_manuals_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for page in ("usage.md", "results.md", "editing.md"):
+    for page in ("usage.md", "results.md", "editing.md", "closer.md", "comparing.md"):
         (example,) = re.findall(r"```python\n(.*?)```", (RECIPES.parent / "docs" / page).read_text(), re.S)
-        exec(example, names)
-    assert names["capitals"].sizes["prompt"] == sum(fact.relation == "capital" for fact in names["facts"])
-    assert list(names["results"].greedy.values[:, 0] == "Rome") == [False, True]
+        exec(example, names.setdefault(page, {}))
+    capitals = sum(fact.relation == "capital" for fact in names["usage.md"]["facts"])
+    assert names["results.md"]["capitals"].sizes["prompt"] == capitals
+    assert list(names["editing.md"]["results"].greedy.values[:, 0] == "Rome") == [False, True]
+    assert names["closer.md"]["patched"].sizes["branch"] == 3
+    assert names["comparing.md"]["effects"].shape == (1, 2, 5, 2)
     assert Path("aie.pdf").exists()
     assert Path("store/report/index.html").exists()

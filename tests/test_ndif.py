@@ -261,3 +261,16 @@ def test_edits_are_made_on_a_trusted_server_and_applied_in_a_sandbox(trained, tm
     xr.testing.assert_allclose(found.drop_vars("metadata"), expected.drop_vars("metadata"), atol=1e-3)
     with edit.applied(sandboxed), edit.applied(here):
         assert_same(*(tr.sever(model, request, tr.Noise(std=0.4, samples=2)) for model in (sandboxed, here)))
+
+
+def test_heads_edges_patches_and_swaps_in_a_sandbox(trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACE_REMOTE_SANDBOX", "1")
+    noise, pool = tr.Noise(std=0.4, samples=1), tr.read_facts("builtin")
+    branches = {"heads": tr.Patch("attn", [3, 9], "last", heads=[1, 4]), "own": tr.Patch("mlp", 2, value=[0.1] * 768)}
+    models = tr.load(GPT2, remote=True), trained()
+    assert_same(*(tr.patch(model, FACTS[0], branches, noise) for model in models))
+    experiments = [tr.EdgeKnockout(), tr.variations(pool)[1]]
+    there, here = (tr.study(model, pool[:8], 1, tmp_path, experiments=experiments).results for model in models)
+    assert_same(there["edge_knockout"], here["edge_knockout"])
+    assert here["variation_swap"].score_restored.notnull().all()
+    np.testing.assert_allclose(there["variation_swap"].score_restored, here["variation_swap"].score_restored, atol=1e-3)
