@@ -14,7 +14,7 @@ from trace_remote.analysis.words import content_words, embed, token_word
 from trace_remote.errors import TraceError
 from trace_remote.facts.corpus import Corpus, default_corpus, read_corpus
 
-FACTS_AT_ONCE = 50
+FACTS_AT_ONCE = 100
 
 
 class NoCorpusError(TraceError):
@@ -34,7 +34,10 @@ def objects_rate(
     by_fact = knockout if "objects_rate" in knockout else fact_rates(knockout, corpus, k, threshold)
 
     def average(own: xr.Dataset) -> xr.Dataset:
-        by_subject = own.drop_vars("metadata").groupby("subject").mean()
+        subjects = np.unique(own.subject.values)
+        member = xr.DataArray(own.subject.values == subjects[:, None], {"subject": subjects}, ("subject", "prompt"))
+        own = own.drop_vars(["metadata", "subject"])
+        by_subject = own.map(lambda rate: rate.fillna(0).dot(1.0 * member) / (1.0 * rate.notnull()).dot(1.0 * member))
         covered = by_subject.exact_rate_clean.count()
         counts = {"n_subjects": covered, "n_missing": by_subject.sizes["subject"] - covered}
         averages = summarise(by_subject.objects_rate, "objects_rate", "subject")
@@ -58,6 +61,7 @@ def fact_rates(
 
     def rates(own: xr.Dataset) -> xr.Dataset:
         own = own.drop_vars(["metadata", "tokens", "position"], errors="ignore")
+        own = own.isel(layer=own.layer.values < int(own.n_layers)) if "layer" in own.dims else own
         return xr.concat([matcher.rates(facts) for facts in _blocks(own)], "prompt")
 
     found = by_model(lambda own: rates(own).reset_coords(drop=True).assign_coords(model=own.model.item()), knockout)
@@ -84,11 +88,9 @@ class _Matcher:
         blocked, clean = (facts[name].transpose("prompt", ..., "rank") for name in ("top_tokens", "top_tokens_clean"))
         shape = (facts.sizes["prompt"], -1, facts.sizes["rank"])
         tokens = np.concatenate([clean.values.reshape(shape), blocked.values.reshape(shape)], axis=1)
-        codes, distinct = pd.factorize(tokens.ravel())
-        codes = codes.reshape(tokens.shape)
-        words = np.array([token_word(token) for token in distinct], dtype=object)
-        is_word = (words != "")[codes]
-        kept = is_word & (is_word.cumsum(-1) <= self.k)
+        codes, words = pd.factorize(self._top_words(tokens.reshape(-1, tokens.shape[-1])).ravel())
+        codes = codes.reshape(*tokens.shape[:2], -1)
+        kept = (words != "")[codes]
 
         covered = [index for index, subject in enumerate(facts.subject.values) if self.candidates[subject]]
         subjects = facts.subject.values[covered]
@@ -108,6 +110,21 @@ class _Matcher:
             variables[name] = blocked.copy(data=values[:, 1:].reshape(blocked.shape))
             variables[f"{name}_clean"] = clean.copy(data=values[:, 0])
         return xr.Dataset(variables)
+
+    def _top_words(self, tokens: np.ndarray) -> np.ndarray:
+        """(row, k): each row's first words, then empty text. Few rows need their later ranks, so those come in steps."""
+        found = np.full((len(tokens), min(self.k, tokens.shape[1])), "", dtype=object)
+        counts = np.zeros(len(tokens), dtype=int)
+        for start in range(0, tokens.shape[1], self.k):
+            if len(rows := np.flatnonzero(counts < self.k)):
+                codes, distinct = pd.factorize(tokens[rows, start : start + self.k].ravel())
+                codes, words = codes.reshape(len(rows), -1), np.array(list(map(token_word, distinct)), dtype=object)
+                is_word = (words != "")[codes]
+                places = counts[rows, None] + is_word.cumsum(1) - 1
+                kept = is_word & (places < self.k)
+                found[rows[kept.nonzero()[0]], places[kept]] = words[codes[kept]]
+                counts[rows] += is_word.sum(1)
+        return found
 
     def _learn(self, words: set[str]) -> None:
         if new := sorted(words - self.vectors.keys()):

@@ -28,6 +28,7 @@ def _normal(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip().lower()
 
 
+@functools.lru_cache(2**18)
 def token_word(token: str) -> str:
     """The word that a top token counts as; empty for a stop word, a non-word, or two characters or fewer."""
     word = _normal(token)
