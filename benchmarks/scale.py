@@ -97,7 +97,8 @@ def write_studies(folder):
         for experiment, own in records.items():
             stored = run.Run.of(folder, experiment, f"model {index}", {"dtype": "float32"})
             stored.begin()
-            model = {"model": stored.model, "n_layers": layers, "metadata": "{}"}
+            settings = {"window": "fifth", "span": 5, "positions": "subject_last", "readout": "subject_last"}
+            model = {"model": stored.model, "n_layers": layers, "metadata": json.dumps(settings)}
             files.write(schema.assemble(dict(sorted(own.items())), model, {}), stored.folder, "results")
 
 

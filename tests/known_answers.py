@@ -30,15 +30,20 @@ NOISE = tr.Noise(std=2.0, samples=6)
 NAME, CODE, ANSWER, PLAIN = slice(0, 12), slice(12, 24), slice(24, 36), 36
 
 
-def build(module, layers=8):
-    """The subject's name becomes its object's code in layer 1; late attention carries that to the last token."""
+def build(module, layers=8, recalling=1):
+    """The subject's name becomes its object's code in one layer; late attention carries that to the last token."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 12, "num_attention_heads": 1, "num_hidden_layers": layers}
     hf = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(WORDS), rope_theta=1e9, **sizes)).eval()
     hf.requires_grad_(False)
     for weight in hf.parameters():
         weight.normal_(std=0.001) if weight.ndim == 2 else weight.fill_(1)
-    eye, embedding, early, late = torch.eye(12), hf.model.embed_tokens.weight, hf.model.layers[1], hf.model.layers[-2]
+    eye, embedding, early, late = (
+        torch.eye(12),
+        hf.model.embed_tokens.weight,
+        hf.model.layers[recalling],
+        hf.model.layers[-2],
+    )
     embedding[1:13, NAME] = eye
     embedding[0, PLAIN] = embedding[13:, PLAIN] = 1
     if module == "mlp":

@@ -22,7 +22,7 @@ from trace_remote.report.explorer import readable
 from trace_remote.runs.runner import distinct, no_progress
 from trace_remote.runs.runner import results as measured
 
-KINDS = {"by-mlp": ("mlp", 8), "by-attention": ("attn", 8), "deeper-by-mlp": ("mlp", 14)}
+KINDS = {"by-mlp": ("mlp", 12), "by-attention": ("attn", 12), "deeper-by-mlp": ("mlp", 14)}
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +51,7 @@ def test_the_verdict_is_the_known_answer(studied):
     assert abs(shares.attn_share - xr.DataArray([0, 100, 0], dims="model")).max() < 5
     assert (tr.analysis.recall_shares(effects, by_relation=True).verdict == shares.verdict).all()
     assert list(tr.analysis.share_differences(effects).verdict.values) == ["less", "alike", "more"]
+    assert list(tr.analysis.share_differences(effects, by_relation=True).verdict.values[1]) == ["less", "alike", "more"]
     answer, first, *_ = tr.analysis.verdicts(effects)
     assert "do not recall facts the same way: 2 of the 3 pairs" in answer and "by-attention leans more" in answer
     assert first == "by-mlp recalls early mostly through its MLPs, by restoration, severing and knockout."
@@ -61,10 +62,30 @@ def test_the_verdict_is_the_known_answer(studied):
 def test_the_known_answer_holds_under_every_choice(studied):
     varied = tr.analysis.varied_effects(tr.open_store(studied / "store")).sel(model=list(KINDS))
     assert varied.sizes["choice"] == 7 and varied.notnull().all()
-    assert tr.analysis.robustness(varied)[:2] == [
+    assert tr.analysis.robustness(varied)[:3] == [
+        "The models together: some differ under every choice.",
         "by-mlp: through its MLPs under every choice.",
         "by-attention: through attention under every choice.",
     ]
+
+
+def test_choices_that_were_not_tested_are_named(studied):
+    varied = tr.analysis.varied_effects({"variation_noise": tr.open_store(studied / "store")["variation_noise"]})
+    assert tr.analysis.robustness(varied.sel(model="by-mlp"))[0].endswith("not tested (swapped subject, BOS switched).")
+
+
+def test_late_recall_is_not_called_early(studied):
+    hf, tokenizer = known_answers.build("mlp", 12, recalling=8)
+    model, noise = tr.load(hf, tokenizer=tokenizer), known_answers.NOISE
+    results = {
+        "restoration": tr.restore(model, FACTS, "subject_last", 10, noise),
+        "severing": tr.sever(model, FACTS, noise),
+    }
+    results["knockout"] = tr.analysis.fact_rates(tr.knockout(model, FACTS), studied / "text.txt", k=1)
+    assert abs(tr.analysis.early_effects(results)).max() < 1e-3
+    assert "is unclear" in tr.analysis.verdicts(tr.analysis.early_effects(results))[0]
+    weak = tr.analysis.early_effects({"severing": tr.sever(model, FACTS, tr.Noise(std=0.01))})
+    assert "Noise barely lowers p(object) in 12 of" in tr.analysis.verdicts(weak)[-1]
 
 
 def made_up(*means, count=30, spread=0.3):
@@ -96,7 +117,11 @@ def test_differences_are_paired():
     alone = tr.analysis.recall_shares(first)
     assert ((found.high - found.low) < 0.2 * (alone.high - alone.low)).all()
     apart = xr.concat([first.isel(prompt=slice(15)), second.isel(prompt=slice(15, None))], "model", join="outer")
-    assert "different facts" in tr.analysis.verdicts(apart)[0]
+    assert "share no fact" in tr.analysis.verdicts(apart)[0]
+    disputed = xr.concat(
+        [made_up((0, 1), (0, 1), (0, 1)), made_up((1, 0), (1, 0), (0, 1)).assign_coords(model=["n"])], "model"
+    )
+    assert tr.analysis.verdicts(disputed)[0].endswith("unclear: the experiments disagree.")
 
 
 def test_facts_are_shared_when_that_leaves_enough(tiny, tiny_facts, caplog):
@@ -105,7 +130,9 @@ def test_facts_are_shared_when_that_leaves_enough(tiny, tiny_facts, caplog):
     shared = tr.known_to_all([by_mlp, forgetful], FACTS, 3)
     assert (shared, list(shared.skipped)) == ([FACTS[0], *FACTS[2:4]], [FACTS[1]])
     assert tr.known_to_all([by_mlp, forgetful], FACTS, 12) is None
-    assert "only 11 of these facts in common" in caplog.text
+    assert "only 11 facts in common" in caplog.text
+    forgetful.hf.model.embed_tokens.weight[1] = torch.inf
+    assert tr.known_to_all([forgetful, by_mlp], FACTS, 12) == FACTS
 
 
 @pytest.mark.parametrize(("path", "bos"), list(zip(PATHS, [False, True] * 2, strict=True)))
@@ -133,7 +160,8 @@ def test_variations_agree_with_the_oracle(path, bos, tmp_path):
     for window, layers in (("fifth", [1]), ("10", range(4))):
         logits = oracle.logits(ids, truth.span, truth.noise, truth._restoring("mlp", at, layers))[1:]
         close(own(noisy, fact).score_restored.sel(restored_window=window, module="mlp", layer=1), scores(logits))
-    close(own(noisy, fact).score_severed[0, 0, 1], truth.severed("attn", 1))
+    close(own(noisy, fact).score_severed_alone[0, 0, 1], truth.severed("attn", 0, [1]))
+    close(own(noisy, fact).score_below_restored[0, 1], truth.restored("hidden", at, 0))
 
     clean = []
     oracle.logits(ids, edits=[("attn", 1, lambda states: clean.append(states[0, at].clone()))])

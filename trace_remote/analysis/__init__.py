@@ -2,9 +2,10 @@
 
 from trace_remote.analysis.attention import edge_effects, head_effects
 from trace_remote.analysis.consistency import consistency_scores, inconsistent_facts
+from trace_remote.analysis.early import early_effects, varied_effects
 from trace_remote.analysis.edits import edit_scores
 from trace_remote.analysis.objects import fact_rates, objects_rate
-from trace_remote.analysis.recall import early_effects, recall_shares, share_differences, varied_effects
+from trace_remote.analysis.recall import recall_shares, share_differences
 from trace_remote.analysis.restoration import ROLES, aie, effects, gini, role_effects, weakly_corrupted
 from trace_remote.analysis.severing import drop_rate, severed_aie
 from trace_remote.analysis.verdicts import robustness, verdicts

@@ -112,7 +112,7 @@ class _Matcher:
         return xr.Dataset(variables)
 
     def _top_words(self, tokens: np.ndarray) -> np.ndarray:
-        """(row, k): each row's first words, then empty text. Few rows need their later ranks, so those come in steps."""
+        """(row, k): each row's first words, then empty text. Few rows need their later ranks, so it goes in steps."""
         found = np.full((len(tokens), min(self.k, tokens.shape[1])), "", dtype=object)
         counts = np.zeros(len(tokens), dtype=int)
         for start in range(0, tokens.shape[1], self.k):

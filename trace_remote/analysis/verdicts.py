@@ -19,6 +19,12 @@ def _experiments(own: xr.Dataset, finding: str) -> list[str]:
     return list(own.experiment.values[((own.finding == finding) & (own.n_facts > 0)).values])
 
 
+def _lack(own: xr.Dataset) -> str:
+    if not own.n_facts.any():
+        return "there are no measurements to go by, as when a corpus lacks the subjects or models share no fact"
+    return f"it takes at least {FEWEST_FACTS} facts to say" if own.n_facts.max() < FEWEST_FACTS else ""
+
+
 def _about_model(own: xr.Dataset) -> str:
     name, verdict, unclear = own.model.item(), own.verdict.item(), _experiments(own, "unclear")
     if verdict != "unclear":
@@ -31,10 +37,8 @@ def _about_model(own: xr.Dataset) -> str:
         reason = f"the experiments disagree, with {sides[0]} but {sides[1]}"
     elif sides:
         reason = f"there is only {sides[0]}, and {_listed(unclear)} can't tell"
-    elif own.n_facts.max() < FEWEST_FACTS:
-        reason = f"it takes at least {FEWEST_FACTS} facts to say"
     else:
-        reason = "no experiment tells attention from the MLPs"
+        reason = _lack(own) or "no experiment tells attention from the MLPs"
     return f"{name} is unclear: {reason}."
 
 
@@ -48,31 +52,50 @@ def _about_pairs(pairs: xr.Dataset) -> str:
         return f"These models do not recall facts the same way:{which} {more} leans more on attention than {less}."
     if counts["alike"] == total:
         return f"These models recall facts in much the same way: attention's shares are within {ALIKE_POINTS} points."
-    if not pairs.n_facts.any():
-        return "Whether these models recall facts the same way is unclear: they were studied on different facts."
+    findings = pairs.finding.transpose("pair", "experiment").values
+    disputed = sum(len(set(own) - {"unclear"}) > 1 for own in findings)
+    reason = _lack(pairs) or "the intervals are too wide"
+    if disputed:
+        reason = "the experiments disagree" + f" about {disputed} of the {total} pairs" * (total > 1)
     alike = f", though {counts['alike']} of the {total} pairs are alike" if counts["alike"] else ""
-    return f"Whether these models recall facts the same way is unclear{alike}: no pair differs in most experiments."
+    return f"Whether these models recall facts the same way is unclear{alike}: {reason}."
+
+
+def _with_models(effects: xr.DataArray) -> xr.DataArray:
+    return effects if "model" in effects.dims else effects.expand_dims("model")
 
 
 def verdicts(effects: xr.DataArray) -> list[str]:
-    """From `early_effects`: a sentence on whether the models are alike, if there are several; then one on each."""
+    """From `early_effects`: whether the models are alike, if there are several; a sentence on each; any cautions."""
+    effects = _with_models(effects)
     shares = recall_shares(effects)
     answer = [_about_pairs(share_differences(effects))] if effects.sizes["model"] > 1 else []
-    return answer + [_about_model(shares.sel(model=model)) for model in shares.model.values]
+    about_each = [_about_model(shares.sel(model=model)) for model in shares.model.values]
+    return [*answer, *about_each, *effects.attrs.get("cautions", ())]
+
+
+def _by_choice(subject: str, summary: xr.Dataset, findings: list[str]) -> str:
+    groups: dict[str, list[str]] = {}
+    for choice, finding in zip(summary.choice.values, findings, strict=True):
+        groups.setdefault(finding if summary.n_facts.sel(choice=choice).any() else "not tested", []).append(choice)
+    if len(groups) == 1:
+        return f"{subject}: {next(iter(groups))} under every choice."
+    return f"{subject}: {'; '.join(finding + ' (' + ', '.join(own) + ')' for finding, own in groups.items())}."
 
 
 def robustness(varied: xr.DataArray) -> list[str]:
-    """From `varied_effects`: for each model, a sentence on which choices its verdict survives."""
-    shares, sentences = recall_shares(varied), []
+    """From `varied_effects`: which choices the verdicts survive. The models together come first, then each."""
+    varied, sentences = _with_models(varied), []
+    if varied.sizes["model"] > 1:
+        pairs = share_differences(varied)
+        findings = [
+            "some differ" if {"more", "less"} & set(own) else "alike" if set(own) == {"alike"} else "unclear"
+            for own in pairs.verdict.transpose("choice", "pair").values
+        ]
+        sentences.append(_by_choice("The models together", pairs, findings))
+    shares = recall_shares(varied)
     for model in shares.model.values:
         own = shares.sel(model=model)
-        own = own.isel(choice=own.n_facts.any("experiment").values)
-        groups = {side: list(own.choice.values[own.verdict.values == side]) for side in (*_THROUGH, "unclear")}
-        words = {side: f"through {through}" for side, through in _THROUGH.items()} | {"unclear": "unclear"}
-        found = {words[side]: choices for side, choices in groups.items() if choices}
-        parts = [
-            f"{side} under every choice" if len(found) == 1 else f"{side} ({', '.join(own)})"
-            for side, own in found.items()
-        ]
-        sentences.append(f"{model}: {'; '.join(parts)}.")
+        findings = [f"through {_THROUGH[side]}" if side in _THROUGH else side for side in own.verdict.values]
+        sentences.append(_by_choice(model, own, findings))
     return sentences

@@ -84,6 +84,7 @@ def study(args: Namespace) -> int:
     if are_several and "own_facts" not in args:
         console.say("Finding the facts that all the models know")
         shared = tr.known_to_all(_loadable(args), facts, args.n, store=args.store)
+        args.n = len(shared) if shared else args.n
         console.say(f"They share {len(shared)} facts." if shared else "Each model is studied on its own facts.")
 
     def finish(results: tr.Store) -> None:

@@ -14,8 +14,8 @@ from trace_remote.experiments.experiment import (
     require_attention,
     require_count,
     scoring_case,
-    window_at,
 )
+from trace_remote.windows import window_at
 
 if TYPE_CHECKING:
     from trace_remote.engine.branches import Answer, Branch, Case
@@ -45,7 +45,7 @@ class EdgeKnockout(Experiment):
         require_count("The window", self.window, 1000)
 
     def settings(self) -> dict[str, Any]:
-        return {"window": self.window}
+        return {"edge_window": self.window}
 
     def labels(self) -> dict[str, list[str]]:
         return {"edge": list(EDGES)}

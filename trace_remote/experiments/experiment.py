@@ -102,11 +102,6 @@ def positions_of(choice: str, encoding: Encoding) -> range:
     return range(first[choice], encoding.subject_end if choice.startswith("subject") else len(encoding.prompt))
 
 
-def window_at(layer: int, window: int, layers: int) -> tuple[int, int]:
-    """The first layer of a window around this one, and one past its last."""
-    return max(0, layer - window // 2), min(layers, layer + (window + 1) // 2)
-
-
 def top_tokens(model: Model, answer: Answer) -> np.ndarray:
     """(branch, rank): the likeliest tokens at the first position read, as text."""
     distinct, where = np.unique(answer["top"][:, 0].numpy(), return_inverse=True)

@@ -16,9 +16,9 @@ from trace_remote.experiments.experiment import (
     require_choice,
     require_count,
     scoring_case,
-    window_at,
 )
 from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
+from trace_remote.windows import window_at
 
 if TYPE_CHECKING:
     from trace_remote.engine.branches import Answer, Branch, Case
@@ -39,7 +39,7 @@ class _ByHead(Experiment):
         require_count("The window", self.window, 1000)
 
     def settings(self) -> dict[str, Any]:
-        return {"positions": self.positions, "window": self.window}
+        return {"head_positions": self.positions, "head_window": self.window}
 
     def prepare(self, model: Model, weights: str) -> dict[str, Any]:
         require_attention(model, heads=True)

@@ -15,10 +15,10 @@ from trace_remote.experiments.experiment import (
     positions_of,
     require_choice,
     require_count,
-    window_at,
 )
 from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
 from trace_remote.store.schema import MODULES
+from trace_remote.windows import FIFTH, window_at
 
 if TYPE_CHECKING:
     from trace_remote.engine.branches import Answer, Branch, Case
@@ -26,12 +26,6 @@ if TYPE_CHECKING:
     from trace_remote.facts.fact import Fact
     from trace_remote.models.tokens import Encoding
     from trace_remote.store.schema import Record
-
-FIFTH = "fifth"
-
-
-def window_size(window: int | str, model: Model) -> int:
-    return max(1, round(model.layers / 5)) if window == FIFTH else int(window)
 
 
 @dataclass(frozen=True)
@@ -57,7 +51,6 @@ class Restoration(Experiment):
         return {"noise_std": self.noise.level(model, weights)}
 
     def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
-        window = window_size(self.window, model)
         directions = [("corrupted", "clean"), ("clean", "corrupted")][: 1 + self.direct]
         branches: list[Branch] = [
             (
@@ -66,7 +59,7 @@ class Restoration(Experiment):
                     (
                         module,
                         position,
-                        *window_at(layer, 1 if module == "hidden" else window, model.layers),
+                        *window_at(layer, 1 if module == "hidden" else self.window, model.layers),
                         source,
                     ),
                 ),

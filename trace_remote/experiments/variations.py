@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import CLEAN, CORRUPTED, Experiment, scoring_case, window_at
+from trace_remote.experiments.experiment import CLEAN, CORRUPTED, Experiment, scoring_case
 from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
-from trace_remote.experiments.restoration import FIFTH, window_size
 from trace_remote.experiments.severing import severed_branch
 from trace_remote.facts.fact import SLOT, Fact, content_id, join
 from trace_remote.store.schema import UPDATES
+from trace_remote.windows import FIFTH, early_layers, window_at
 
 if TYPE_CHECKING:
     from trace_remote.engine.branches import Answer, Branch, Case
@@ -68,15 +68,18 @@ class NoiseVariation(Experiment):
                 yield swapped, swapped.object[0]
 
     def _branches(self, model: Model, encoding: Encoding) -> list[Branch]:
-        at, early = encoding.subject_last, range(max(1, model.layers // 2))
+        at, early = encoding.subject_last, range(early_layers(model.layers))
         restored: list[Branch] = [
-            ("corrupted", ((module, at, *window_at(layer, window_size(window, model), model.layers), "clean"),))
+            ("corrupted", ((module, at, *window_at(layer, window, model.layers), "clean"),))
             for window in self.windows
             for module in UPDATES
             for layer in early
         ]
-        unsevered = [severed_branch(at, layer, "hidden", []) for layer in early]
-        severed = [severed_branch(at, layer, module, [(0, model.layers)]) for module in UPDATES for layer in early]
+        # Each layer is severed alone, with the state below it restored. The first has none.
+        unsevered = [severed_branch(at, layer - 1, "hidden", []) for layer in early[1:]]
+        severed = [
+            severed_branch(at, layer - 1, module, [(layer, layer + 1)]) for module in UPDATES for layer in early[1:]
+        ]
         return [CLEAN, CORRUPTED, *restored, *unsevered, *severed]
 
     def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
@@ -86,17 +89,18 @@ class NoiseVariation(Experiment):
         return {**case, "rivals": rivals}
 
     def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
-        early, count = max(1, model.layers // 2), len(self._branches(model, encoding))
+        early, count = early_layers(model.layers), len(self._branches(model, encoding))
         scores = np.array([answer[name].numpy() for name in SCORES])  # type: ignore[literal-required]
         if scores.shape[1] < count:  # it could not be corrupted
             scores = np.full((len(SCORES), count), np.nan, dtype=scores.dtype)
-        by_layer = scores[:, 2:].reshape(len(SCORES), -1, early)
+        restored, severing = np.split(scores[:, 2:], [len(self.windows) * len(UPDATES) * early], axis=1)
+        severing = np.insert(severing.reshape(len(SCORES), 1 + len(UPDATES), early - 1), 0, np.nan, axis=2)
         return {
             "score_clean": scores[:, 0],
             "score_corrupted": scores[:, 1],
-            "score_restored": by_layer[:, :-3].reshape(len(SCORES), len(self.windows), len(UPDATES), early),
-            "score_unsevered": by_layer[:, -3],
-            "score_severed": by_layer[:, -2:],
+            "score_restored": restored.reshape(len(SCORES), len(self.windows), len(UPDATES), early),
+            "score_below_restored": severing[:, 0],
+            "score_severed_alone": severing[:, 1:],
         }
 
 

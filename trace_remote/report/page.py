@@ -31,8 +31,8 @@ def write(
     arguments are those of `analysis.objects_rate`. `say` is given each sentence of the page's answer.
     """
     # With only some facts in view, an experiment may have none.
-    datasets = {name: dataset for name in results if (dataset := results.get(name)) is not None}
-    if not datasets.keys() - {"selection"} and set(results) - {"selection"}:
+    datasets = {name: dataset for name in results if name != "patching" and (dataset := results.get(name)) is not None}
+    if not datasets.keys() - {"selection"} and set(results) - {"selection", "patching"}:
         raise TraceError("None of the chosen facts is in the store: choose others.")
     if any("model" not in dataset.dims for dataset in datasets.values()):
         raise TraceError("The report needs the model dimension: select with a list, as in .sel(model=[name]).")

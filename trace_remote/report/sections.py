@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,10 @@ def _answer_section(effects: xr.DataArray, gallery: Gallery) -> dict[str, Any]:
     if effects.sizes["model"] > 1:
         section["pairs"] = tables.finding_rows(analysis.share_differences(effects), "difference", "first", "second")
     if len(set(effects.relation.values)) > 1:
-        by_relation = analysis.recall_shares(effects, by_relation=True).isel(relation=slice(MOST_RELATIONS))
+        largest = [name for name, _ in Counter(effects.relation.values).most_common(MOST_RELATIONS)]
+        effects = effects.isel(prompt=effects.relation.isin(largest).values)
+        section["n_relations"] = len(largest)
+        by_relation = analysis.recall_shares(effects, by_relation=True)
         section["relations"] = tables.finding_rows(by_relation, "attn_share", "relation", "model")
     return section
 

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from trace_remote.errors import TraceError
 from trace_remote.facts.fact import Fact
 from trace_remote.runs.known import KnownFacts, choose
 from trace_remote.runs.runner import StorePath, no_progress
@@ -28,16 +29,26 @@ def known_to_all(
 
     Each model is let go before the next is asked for, so `models` can be a generator that loads them.
     """
-    shared, left = KnownFacts(), list(facts)
+    shared, left, most = KnownFacts(), list(facts), SPARE * max(n, ENOUGH)
+    asked = 0
     for model in models:
-        own = choose(model, left, SPARE * max(n, ENOUGH), store, no_progress)
-        shared.skipped |= {fact: f"{model.name}: {reason}" for fact, reason in own.skipped.items()}
-        shared.stored |= own.stored
-        left = list(own)
+        try:
+            own = choose(model, left, most, store, no_progress)
+        except TraceError as error:
+            log.warning("%s is left out of the search for shared facts: %s", model.name, error)
+        else:
+            shared.skipped |= {fact: f"{model.name}: {reason}" for fact, reason in own.skipped.items()}
+            shared.stored |= own.stored
+            left, asked = list(own), asked + 1
         del model
         gc.collect()
         if len(left) < min(n, ENOUGH):
-            log.warning("The models know only %d of these facts in common: too few to compare them on.", len(left))
+            log.warning(
+                "The models have only %d facts in common, of the first %d at most that the first one knows. Naming the "
+                "weakest model first may find more.",
+                len(left),
+                most,
+            )
             return None
     shared.extend(left[:n])
-    return shared
+    return shared if asked else None

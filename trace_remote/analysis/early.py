@@ -1,0 +1,131 @@
+"""What each module does for each fact at the last subject token, in the first half of the layers and in no other."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from trace_remote.analysis.intervals import by_model, each_model
+from trace_remote.analysis.objects import NoCorpusError, fact_rates
+from trace_remote.analysis.restoration import weakly_corrupted
+from trace_remote.errors import TraceError
+from trace_remote.windows import FIFTH, early_layers, window_at
+
+log = logging.getLogger(__name__)
+
+CHOICES = {
+    "window of a fifth": ("variation_noise", "probability", FIFTH),
+    "window of 1": ("variation_noise", "probability", "1"),
+    "window of 10": ("variation_noise", "probability", "10"),
+    "log-probability": ("variation_noise", "log_probability", FIFTH),
+    "logit difference": ("variation_noise", "logit_difference", FIFTH),
+    "swapped subject": ("variation_swap", "probability", FIFTH),
+    "BOS switched": ("variation_bos", "probability", FIFTH),
+}
+
+
+def _settings(own: xr.Dataset) -> dict[str, Any]:
+    return json.loads(own.metadata.item())
+
+
+def _early_mean(values: xr.DataArray, own: xr.Dataset, stops: Any) -> xr.DataArray:
+    """Over the layers whose patches, which end before `stops`, are all early. NaN if there are none."""
+    is_early = values.layer.copy(data=np.asarray(stops) <= early_layers(int(own.n_layers)))
+    mean = values.sel(module=["attn", "mlp"]).compute().astype(float).where(is_early).mean("layer")
+    return mean.drop_vars([name for name in mean.coords if name not in ("model", "prompt", "module")])
+
+
+def _in_windows(values: xr.DataArray, own: xr.Dataset, window: int | str) -> xr.DataArray:
+    return _early_mean(values, own, [window_at(layer, window, int(own.n_layers))[1] for layer in own.layer.values])
+
+
+def _restoration(own: xr.Dataset) -> xr.DataArray:
+    at_subject = own.p_restored.compute().sel(position=(own.subject_end - 1).astype(int))
+    return _in_windows(at_subject - own.p_corrupted, own, _settings(own)["window"])
+
+
+def _severing(own: xr.Dataset) -> xr.DataArray:
+    return _early_mean(own.p_unsevered.shift(layer=1) - own.p_severed_alone, own, own.layer + 1)
+
+
+def _knockout(own: xr.Dataset) -> xr.DataArray:
+    settings = _settings(own)
+    is_at_subject = settings["positions"] == settings["readout"] == "subject_last"
+    fall = (own.objects_rate_clean - own.objects_rate).where(is_at_subject)
+    return _early_mean(fall, own, own.layer + settings["span"])
+
+
+def _stacked(parts: dict[str, xr.DataArray], dim: str) -> xr.DataArray:
+    with_models = [part if "model" in part.dims else part.expand_dims("model") for part in parts.values()]
+    models = list(dict.fromkeys(model for part in with_models for model in part.model.values))
+    return xr.concat(with_models, dim, join="outer").assign_coords({dim: list(parts)}).sel(model=models)
+
+
+def _with_relations(effects: xr.DataArray, datasets: dict[str, xr.Dataset]) -> xr.DataArray:
+    relations: dict[str, str] = {}
+    for dataset in datasets.values():
+        relations.update(zip(dataset.prompt.values, dataset.relation.values, strict=True))
+    labelled = effects.assign_coords(relation=("prompt", [relations[label] for label in effects.prompt.values]))
+    return labelled.transpose("model", ..., "experiment", "prompt", "module")
+
+
+def _cautions(datasets: dict[str, xr.Dataset]) -> list[str]:
+    cautions = []
+    for name, dataset in datasets.items():
+        chosen = [_settings(own) for own in each_model(dataset)]
+        for setting in ("window", "span", "noise"):
+            if len({str(own.get(setting)) for own in chosen}) > 1:
+                cautions.append(
+                    f"The models' runs of {name} differ in their {setting}, which can itself make a difference."
+                )
+    for own in each_model(noisy) if (noisy := datasets.get("restoration", datasets.get("severing"))) else ():
+        if 2 * (weak := int(weakly_corrupted(own).sum())) > (count := own.sizes["prompt"]):
+            cautions.append(
+                f"Noise barely lowers p(object) in {weak} of {own.model.item()}'s {count} facts, so its restoration and "
+                "severing say little."
+            )
+    return cautions
+
+
+def early_effects(results: Mapping[str, xr.Dataset], corpus: Any = None) -> xr.DataArray:
+    """Each module's early effect on each fact, by each of the three experiments that `results` holds.
+
+    Restoration: the indirect effect. Severing: what the hidden state's effect loses with one layer pinned. Knockout:
+    the fall in the objects rate; `results["knockout"]` may be `fact_rates` of it, to choose k and the threshold.
+    """
+    measures = {"restoration": _restoration, "severing": _severing, "knockout": _knockout}
+    datasets = {name: results[name] for name in measures if name in results}
+    if "knockout" in datasets and "objects_rate" not in datasets["knockout"]:
+        try:
+            datasets["knockout"] = fact_rates(datasets["knockout"], corpus)
+        except NoCorpusError as error:
+            log.warning("Knockout is left out. %s", error)
+            del datasets["knockout"]
+    if not datasets:
+        raise TraceError("There is nothing to compare: pass a store, or a dict, with a restoration or a severing.")
+    effects = _stacked({name: by_model(measures[name], dataset) for name, dataset in datasets.items()}, "experiment")
+    return _with_relations(effects, datasets).drop_attrs().assign_attrs(cautions=_cautions(datasets))
+
+
+def varied_effects(results: Mapping[str, xr.Dataset]) -> xr.DataArray:
+    """`early_effects` of restoration and severing under each `choice` of method, from the `variations`."""
+    datasets = {name: results[name].compute() for name, _, _ in CHOICES.values() if name in results}
+    if not datasets:
+        raise TraceError("There are no variations here: run the study with --robust, or with tr.variations(facts).")
+
+    def effects(name: str, score: str, window: str) -> xr.DataArray:
+        chosen = datasets[name].sel(score=score, restored_window=window)
+        restoration = by_model(lambda own: _in_windows(own.score_restored - own.score_corrupted, own, window), chosen)
+        severing = by_model(
+            lambda own: _early_mean(own.score_below_restored - own.score_severed_alone, own, own.layer + 1), chosen
+        )
+        # Severing has no window, so alone it would say nothing about one.
+        return _stacked({"restoration": restoration, "severing": severing.where(restoration.notnull())}, "experiment")
+
+    found = _stacked({choice: effects(*how) for choice, how in CHOICES.items() if how[0] in datasets}, "choice")
+    return _with_relations(found.reindex(choice=list(CHOICES)), datasets)
