@@ -86,8 +86,8 @@ def _cautions(datasets: dict[str, xr.Dataset]) -> list[str]:
     for own in each_model(noisy) if (noisy := datasets.get("restoration", datasets.get("severing"))) else ():
         if 2 * (weak := int(weakly_corrupted(own).sum())) > (count := own.sizes["prompt"]):
             cautions.append(
-                f"Noise barely lowers p(object) in {weak} of {own.model.item()}'s {count} facts, so its restoration and "
-                "severing say little."
+                f"Noise barely lowers p(object) in {weak} of {own.model.item()}'s {count} facts, so its restoration "
+                "and severing say little."
             )
     return cautions
 

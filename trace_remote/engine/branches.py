@@ -133,7 +133,8 @@ def tabulate(cases: list[Case], layers: int) -> tuple[Table, list[list[int]]]:
         for module, position, first, stop, source in branch:
             ref = constants[source] if source in constants else origin[source] + position
             if not isinstance(module, str):
-                module, ref = "attn", ref + PART * parts.setdefault(module, 1 + len(parts))
+                ref += PART * parts.setdefault(module, 1 + len(parts))
+                module = "attn"
             patches.append((row, MODULES.index(module), position, first, stop, ref))
     is_read = np.zeros((len(cases), length), dtype=bool)
     for index, case in enumerate(cases):

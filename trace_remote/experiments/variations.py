@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,13 +12,13 @@ from trace_remote.experiments.experiment import CLEAN, CORRUPTED, Experiment, sc
 from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
 from trace_remote.experiments.severing import severed_branch
 from trace_remote.facts.fact import SLOT, Fact, content_id, join
+from trace_remote.models.tokens import Encoding
 from trace_remote.store.schema import UPDATES
 from trace_remote.windows import FIFTH, early_layers, window_at
 
 if TYPE_CHECKING:
     from trace_remote.engine.branches import Answer, Branch, Case
     from trace_remote.engine.model import Model
-    from trace_remote.models.tokens import Encoding
     from trace_remote.store.schema import Record
 
 SCORES = {"p": "probability", "log_p": "log_probability", "margin": "logit_difference"}
@@ -149,8 +148,8 @@ class BosVariation(NoiseVariation):
             return {**super().plan(model, fact, encoding, prepared), "branches": [CLEAN]}
         prompt = encoding.prompt[len(leading) :] if leading else [bos, *encoding.prompt]
         shift = len(prompt) - len(encoding.prompt)
-        span = {"subject_start": encoding.subject_start + shift, "subject_end": encoding.subject_end + shift}
-        return super().plan(model, fact, replace(encoding, prompt=prompt, **span), prepared)
+        moved = Encoding(prompt, encoding.object, encoding.subject_start + shift, encoding.subject_end + shift)
+        return super().plan(model, fact, moved, prepared)
 
 
 def variations(pool: Iterable[Fact], noise: Noise = DEFAULT_NOISE) -> list[Experiment]:

@@ -38,7 +38,7 @@ class _NotebookFigure(Figure):
 
 
 def new_figure(title: str, height: float, fitted: bool = True) -> Figure:
-    figure = _NotebookFigure(figsize=(WIDTH, height), layout="constrained" if fitted else "none")
+    figure = _NotebookFigure(figsize=(WIDTH, height), layout="constrained" if fitted else None)
     figure.suptitle(
         title, **({} if fitted else {"y": 1 - 0.05 / height}), x=0.005, ha="left", fontweight="bold", parse_math=False
     )

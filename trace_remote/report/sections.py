@@ -48,7 +48,7 @@ def sections(
             content["drop_figure"] = gallery.add("drop-rate", figures.drop_rate_table(rates))
     if "knockout" in datasets:
         content["knockout"] = _knockout_section(datasets["knockout"], gallery, corpus, k, threshold)
-    compared = {name: datasets[name] for name in ("restoration", "severing") if name in datasets}
+    compared: dict[str, xr.Dataset] = {name: datasets[name] for name in ("restoration", "severing") if name in datasets}
     if "by_fact" in content.get("knockout", ()):
         compared["knockout"] = content["knockout"]["by_fact"]
     if compared:
@@ -77,7 +77,7 @@ def sections(
 
 def _answer_section(effects: xr.DataArray, gallery: Gallery) -> dict[str, Any]:
     shares = analysis.recall_shares(effects)
-    section = {
+    section: dict[str, Any] = {
         "sentences": analysis.verdicts(effects),
         "figure": gallery.add("shares", comparison.share_intervals(shares)),
         "shares": tables.finding_rows(shares, "attn_share", "model"),
