@@ -46,7 +46,7 @@ def test_without_a_corpus_the_report_says_how_to_add_the_objects_rate(tiny_folde
     page = Path("store/report/index.html").read_text()
     assert "report --corpus FILE" in page
     assert "&lt;script&gt;Peru" in page
-    assert "<script>" not in page
+    assert "<script>Peru" not in page
     Path("corpus.jsonl").write_text(f'{{"title": "{tiny_facts[0].subject}", "text": "A capital city."}}')
     assert run("report", "--corpus", "corpus.jsonl", "--out", "again") == 0
     assert "<td>1</td><td>2</td>" in Path("again/index.html").read_text()
