@@ -30,7 +30,7 @@ def head_map(effects: xr.Dataset) -> Figure:
     figure.colorbar(image, ax=grid, pad=0.02)
     best = np.unravel_index(np.argsort(-values, axis=None)[:NAMED_HEADS], values.shape)
     rows = np.arange(len(best[0]))
-    ranking.barh(rows, values[best], 0.6, color=COLOURS["attn"])
+    ranking.barh(rows, values[best], 0.6, color="#8073ac")  # the map's positive colour
     ranking.hlines(rows, 100 * own.low.values[best], 100 * own.high.values[best], color="black", linewidth=1)
     ranking.set_yticks(
         rows, [f"layer {own.layer.values[at]}, head {own['head'].values[head]}" for head, at in zip(*best, strict=True)]
