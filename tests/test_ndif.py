@@ -64,7 +64,7 @@ def test_remote_equals_local(name, sandboxed, trained, monkeypatch, new_jobs):
     monkeypatch.setenv("TRACE_REMOTE_SANDBOX", str(int(sandboxed)))
     here, there = trained(name), tr.load(name, remote=True)
     assert all(parameter.is_meta for parameter in there.hf.parameters())
-    assert (there.path, there.layout) == ("packed", here.layout | ({"cache": ""} if sandboxed else {}))
+    assert (there.path, there.layout) == ("packed", here.layout | {"cache": not sandboxed})
     assert tr.known(there, tr.read_facts("builtin")[:20], n=5) == tr.known(here, tr.read_facts("builtin")[:20], n=5)
     positions = "all" if name == GPT2 else "subject_last"
     for experiment in (

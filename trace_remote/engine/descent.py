@@ -48,7 +48,7 @@ def _target_loss(log_p: torch.Tensor, goal: Goal) -> torch.Tensor:
 
 
 def _length(goal: Goal, layout: Layout) -> int:
-    return max(len(row["ids"]) - row["at"] * bool(layout["cache"]) for row in goal["rows"] + goal["anchors"])
+    return max(len(row["ids"]) - row["at"] * layout["cache"] for row in goal["rows"] + goal["anchors"])
 
 
 def find_shifts(

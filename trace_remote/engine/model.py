@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -89,9 +88,7 @@ class Model(ABC):
             raise TraceError(f"{self.name} can't be traced: {verdict}. {_remedy(verdict, path)}")
         self.layout, self.path, self.reason = verdict["layout"], verdict["path"], verdict["reason"]
         # A cache is trusted where packing is: with attention alone, and positions taken from `position_ids`.
-        arguments = inspect.signature(type(self.hf).forward).parameters
-        cache = next((name for name in ("cache", "past_key_values") if name in arguments), "")
-        self.layout["cache"] = cache if self.path.startswith("packed") and self.has_gradients else ""
+        self.layout["cache"] = self.path.startswith("packed") and self.has_gradients
         self.layout["window"], self.layout["narrows"] = window, self.path == "packed"
         self.layout["heads"] = attention_heads(self.hf.config)
         if self.reason:

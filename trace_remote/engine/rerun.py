@@ -15,6 +15,7 @@ import torch
 from trace_remote.engine.changes import apply_change, apply_changes, projection_path, skip_above
 from trace_remote.engine.texts import padded
 from trace_remote.models.sites import (
+    cache_in,
     first_argument,
     module_at,
     skip_blocks,
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
     Shift = Callable[[torch.Tensor], torch.Tensor]
     """From the site's keys (row, token, in), starting at each row's `at`, to what is added to its values."""
-    Past = tuple[Any, torch.Tensor]
+    Past = tuple[dict[str, Any], torch.Tensor]
     """A cache of earlier tokens' keys and values, and its mask (row, token)."""
 
 
@@ -69,7 +70,7 @@ def rerunner(
     past = _past(model, layout, rows, memo) if max(cuts) else None
 
     def trace() -> Any:
-        return model.trace(**_arguments(layout, past, ids, torch.ones_like(ids)))
+        return model.trace(**_arguments(past, ids, torch.ones_like(ids)))
 
     with torch.no_grad(), trace():
         fixed = nnsight.save(_before_site(model, layout, site))
@@ -150,23 +151,24 @@ def _past(model: Any, layout: Layout, rows: list[Row], memo: dict[Any, Any]) -> 
             memo[openings] = _extended(model, layout, None, openings)
         order = torch.tensor([openings.index(opening) for opening in own])
         past = _fork(memo[openings][0]), memo[openings][1][order]
-        past[0].reorder_cache(order)
+        for cache in past[0].values():
+            cache.reorder_cache(order)
     rest = [row["ids"][split : row["at"]] for row, split in zip(rows, splits, strict=True)]
     return _extended(model, layout, past, rest) if any(rest) else past
 
 
 def _extended(model: Any, layout: Layout, past: Past | None, texts: Sequence[Sequence[int]]) -> Past:
     ids, mask = (padded(rows).flip(1) for rows in ([text[::-1] for text in texts], [[1] * len(text) for text in texts]))
-    arguments = _arguments(layout, past, ids, mask) if past else _placed(ids, mask)
+    arguments = _arguments(past, ids, mask) if past else _placed(ids, mask)
     with torch.no_grad(), model.trace(**arguments):
         cache = nnsight.save(_cache(model, layout))
     return cache, arguments["attention_mask"]
 
 
-def _arguments(layout: Layout, past: Past | None, ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
+def _arguments(past: Past | None, ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
     if past is None:
         return {"input_ids": ids, "use_cache": False}
-    return {**_placed(ids, torch.cat([past[1], mask], 1)), layout["cache"]: _fork(past[0])}
+    return {**_placed(ids, torch.cat([past[1], mask], 1)), **_fork(past[0])}
 
 
 def _placed(ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
@@ -177,11 +179,12 @@ def _placed(ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
 def _cache(model: Any, layout: Layout) -> Any:
     apply_changes(model, layout)
     skip_head(model, layout)
-    return model.output[layout["cache"]]
+    return cache_in(model.output)
 
 
-def _fork(cache: Any) -> Any:
+def _fork(named: dict[str, Any]) -> dict[str, Any]:
     """A cache that can grow without the original doing so. They share their tensors."""
+    ((name, cache),) = named.items()
     fork = copy.copy(cache)
     fork.layers = [copy.copy(layer) for layer in cache.layers]
-    return fork
+    return {name: fork}

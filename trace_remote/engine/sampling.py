@@ -10,7 +10,7 @@ import torch
 
 from trace_remote.engine.changes import apply_changes
 from trace_remote.engine.texts import padded
-from trace_remote.models.sites import module_at
+from trace_remote.models.sites import cache_in, module_at
 
 if TYPE_CHECKING:
     from trace_remote.engine.job import Budget
@@ -48,11 +48,10 @@ def _sample_batch(model: Any, layout: Layout, samples: list[Sample], top_k: int)
     cache: dict[str, Any] = {}
     seen = 0
     for position in range(int(given.min()), max(lengths)):
-        with model.trace(input_ids=ids[:, seen:position], use_cache=bool(layout["cache"]), **cache):
+        with model.trace(input_ids=ids[:, seen:position], use_cache=layout["cache"], **cache):
             step = nnsight.save(_likeliest(model, layout, top_k))
-        weights, tokens, kept = step
-        if kept is not None:
-            cache, seen = {layout["cache"]: kept}, position
+        weights, tokens, cache = step
+        seen = position if cache else 0
         choice = (weights.cumsum(1) < draws[:, position, None]).sum(1, keepdim=True).clamp(max=weights.shape[1] - 1)
         ids[:, position] = torch.where(position < given, ids[:, position], tokens.gather(1, choice)[:, 0])
     return [row[:length] for row, length in zip(ids.tolist(), lengths, strict=True)]
@@ -64,4 +63,4 @@ def _likeliest(model: Any, layout: Layout, top_k: int) -> tuple[torch.Tensor, to
     head.input = head.input[:, -1:]
     output = model.output
     logits, tokens = output.logits[:, -1].topk(min(top_k, output.logits.shape[-1]))
-    return logits.double().softmax(1).cpu(), tokens.cpu(), output.get(layout["cache"])
+    return logits.double().softmax(1).cpu(), tokens.cpu(), cache_in(output)

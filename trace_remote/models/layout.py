@@ -41,8 +41,8 @@ class Layout(TypedDict):
     dtype: str
     update_scale: float
     """The constant factor on what the modules add: 1, but for Granite."""
-    cache: str
-    """The argument by which the model takes earlier tokens' keys and values; empty if they are not to be kept."""
+    cache: bool
+    """Whether earlier tokens' keys and values are to be kept between passes."""
     heads: int
     """Of attention, in each layer; 0 if some layer mixes tokens in another way."""
     window: int

@@ -49,6 +49,11 @@ def with_first_argument(inputs: tuple[tuple, dict], tensor: torch.Tensor) -> tup
     return ((tensor, *args[1:]), kwargs) if args else (args, {**kwargs, next(iter(kwargs)): tensor})
 
 
+def cache_in(output: Any) -> dict[str, Any]:
+    """A model's cache, as the argument by which it takes it back. Its name depends on transformers' release."""
+    return {name: value for name, value in output.items() if name in ("cache", "past_key_values")}
+
+
 def skip_blocks(model: Any, layout: Layout, layers: range, hidden: torch.Tensor) -> None:
     """Inside a trace: have each of these blocks give `hidden` without running."""
     for layer in layers:
