@@ -5,6 +5,7 @@ import resource
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import families
@@ -130,6 +131,21 @@ def test_several_models_open_as_one_dataset(tiny, tiny_facts, tmp_path):
     starts = both.subject_start.sel(prompt=tiny_facts[2].id)
     assert starts.sel(model="b") == starts.sel(model="tiny") + 1
     assert json.loads(both.metadata.sel(model="b").item())["bos"] is True
+
+
+def test_models_are_padded_in_blocks_as_xarray_would(tiny, tiny_facts, tmp_path, monkeypatch):
+    monkeypatch.setattr("trace_remote.store.padding.BLOCK_VALUES", 200)
+    shallow = tr.load(families.build("gpt2", num_hidden_layers=2), tokenizer=families.tokenizer(), name="b")
+    for name, experiment in (("restoration", tr.restore), ("knockout", partial(tr.knockout, top=10))):
+        parts = [experiment(shallow, tiny_facts[:2], store=tmp_path), experiment(tiny, tiny_facts[1:7], store=tmp_path)]
+        found = tr.open_store(tmp_path)[name]
+        for variable, values in found.data_vars.items():
+            fill = "" if values.dtype == object else np.nan
+            own = [part[variable].reset_coords(drop=True) for part in parts]
+            np.testing.assert_array_equal(values, xr.concat(own, "model", join="outer", fill_value=fill))
+    whole = tr.analysis.aie(tr.open_store(tmp_path)["restoration"])
+    monkeypatch.setattr("trace_remote.analysis.restoration.FACTS_AT_ONCE", 2)
+    xr.testing.assert_allclose(tr.analysis.aie(tr.open_store(tmp_path)["restoration"]), whole)
 
 
 def test_other_settings_never_merge_and_can_be_chosen(tiny, tiny_facts, tmp_path):

@@ -17,6 +17,7 @@ ROLES = (
     "further",
     "last",
 )
+FACTS_AT_ONCE = 250
 WEAK_DROP = 0.25
 """Corruption is weak if it takes away less than this share of p(object)."""
 
@@ -43,6 +44,16 @@ def role_effects(restoration: xr.Dataset, effect: str = "indirect") -> xr.DataAr
 
 
 def _role_effects(own: xr.Dataset, effect: str) -> xr.DataArray:
+    """In blocks of facts, each cut to its longest, so that one long prompt costs the others neither time nor memory."""
+    blocks = []
+    for start in range(0, own.sizes["prompt"], FACTS_AT_ONCE):
+        block = own.isel(prompt=slice(start, start + FACTS_AT_ONCE))
+        count = max(1, int((block.position < block.n_tokens.max()).sum()))
+        blocks.append(_block_effects(block.isel(position=slice(count)), effect))
+    return xr.concat(blocks, "prompt", coords="minimal", compat="override")
+
+
+def _block_effects(own: xr.Dataset, effect: str) -> xr.DataArray:
     available = effects(own).drop_vars("total")
     if effect not in available:
         raise TraceError(f"There is no {effect!r} effect here: ask for 'indirect', or restore with direct=True.")

@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from trace_remote.errors import TraceError
+from trace_remote.store.padding import padded
 
 MODULES = ("hidden", "attn", "mlp")
 UPDATES = MODULES[1:]
@@ -137,6 +138,10 @@ def _concat(datasets: Sequence[xr.Dataset], dim: str, attrs: Any) -> xr.Dataset:
         return datasets[0]
     # A fact that a model never saw is NaN there; it must not read as "not skipped".
     text = {name: "" for name, values in datasets[0].variables.items() if values.dtype == object and values.ndim > 2}
+    if dim == "model":
+        labels = [xr.Dataset(coords=dataset.indexes).drop_vars("model") for dataset in datasets]
+        indexes = xr.align(*labels, join="outer")[0].indexes
+        datasets = [padded(dataset, indexes, text) for dataset in datasets]
     return xr.concat(
         datasets,
         dim,
