@@ -21,11 +21,8 @@ for module, colour in (("mlp", "#0072b2"), ("attn", "#d55e00")):
     settings = {"method": "rome", "module": module, "strength": 4, "check": False}
     results = [tr.evaluate(model, requests, False, "store", layer=layer, **settings) for layer in layers.values]
     scores = xr.concat([tr.analysis.edit_scores(own).isel(model=-1, drop=True) for own in results], layers)
-    print(
-        module,
-        scores[["S", "ES", "PS", "NS"]].assign(AIE=aie.sel(module=module, drop=True)).to_pandas().round(1),
-        sep="\n",
-    )
+    table = scores[["S", "ES", "PS", "NS"]].assign(AIE=aie.sel(module=module, drop=True)).reset_coords(drop=True)
+    print(module, table.to_pandas().round(1), sep="\n")
     quality.plot(layers, scores.S, "o-", color=colour, label=module)
     quality.fill_between(layers, scores.S_low, scores.S_high, color=colour, alpha=0.15, linewidth=0)
     trace.plot(aie.layer, aie.sel(module=module), color=colour)
