@@ -45,5 +45,6 @@ def padded(dataset: xr.Dataset, indexes: Mapping[Any, pd.Index], fills: Mapping[
 
 def _placed(part: np.ndarray, rows: tuple[int, ...], size: tuple[int, ...], fill: Any) -> np.ndarray:
     block = np.full(size, fill, part.dtype)
-    block[(slice(None), list(rows), *map(slice, part.shape[2:]))] = part
+    places: Any = (slice(None), list(rows), *map(slice, part.shape[2:]))
+    block[places] = part
     return block
