@@ -49,14 +49,6 @@ class EditRequest(Fact):
         return content_id([super().id, self.old, self.paraphrases, self.neighbours, self.generation_prompts])
 
 
-def distinct_requests(requests: EditRequest | Iterable[EditRequest]) -> dict[str, EditRequest]:
-    """The requests by id, in their order."""
-    listed = [requests] if isinstance(requests, Fact) else list(requests)
-    if not listed or not all(isinstance(request, EditRequest) for request in listed):
-        raise TraceError("There are no edit requests: give an EditRequest or a list of them, as read_edits returns.")
-    return {request.id: request for request in listed}
-
-
 def without_conflicts(requests: Iterable[EditRequest], skip: bool = False) -> list[EditRequest]:
     """Refuse two new objects for one prompt, or for one subject and relation; or with `skip`, keep the first."""
     first: dict[tuple[str, ...], EditRequest] = {}

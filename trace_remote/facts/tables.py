@@ -170,16 +170,12 @@ def _workbook_rows(path: Path, header: Header) -> Iterator[Row]:
 
 
 def parquet_rows(path: Path, header: Header | None = None) -> Iterator[Row]:
-    return numbered(record for batch in parquet_batches(path) for record in batch.to_pylist())
-
-
-def parquet_batches(path: Path) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with readable(path), pyarrow.parquet.ParquetFile(path) as file:
-            yield from file.iter_batches(4096)
+            yield from numbered(record for batch in file.iter_batches(4096) for record in batch.to_pylist())
     except pyarrow.ArrowException as error:
         raise TraceError(f"{path} is not a whole Parquet file ({first_line(error)}): write it again.") from error
 

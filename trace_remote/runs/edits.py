@@ -6,7 +6,6 @@ import logging
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +21,7 @@ from trace_remote.editing.scoring import continuations
 from trace_remote.errors import TraceError
 from trace_remote.experiments.experiment import encode, require_count
 from trace_remote.facts.fact import Fact
-from trace_remote.facts.request import EditRequest, distinct_requests, with_paraphrases, without_conflicts
+from trace_remote.facts.request import EditRequest, with_paraphrases, without_conflicts
 from trace_remote.runs.runner import Progress, StorePath, distinct, no_progress, results
 from trace_remote.store.schema import join_models
 
@@ -30,6 +29,8 @@ if TYPE_CHECKING:
     from trace_remote.engine.model import Model
 
 log = logging.getLogger(__name__)
+
+_NO_REQUESTS = "There are no edit requests: give an EditRequest or a list of them, as read_edits returns."
 
 
 def _editor(method: str | Editor, options: dict[str, Any]) -> Editor:
@@ -52,7 +53,7 @@ def edit(
         method: "rome", "memit", "ft" or "ft-l".
         options: Any field of `Editor`, such as `module="attn"`, `layer=8` or `strength=3`.
     """
-    editor, listed = _editor(method, options), list(distinct_requests(requests).values())
+    editor, listed = _editor(method, options), list(distinct(requests, EditRequest, _NO_REQUESTS).values())
     without_conflicts(listed)
     for request in listed:
         encode(model, request)
@@ -101,7 +102,7 @@ def evaluate(
         batch: With a method, how many requests are edited in at once.
         options: With a method, any field of `Editor`.
     """
-    by_id: dict[str, Any] = distinct_requests(requests)
+    by_id = distinct(requests, EditRequest, _NO_REQUESTS)
     require_count("The batch", batch, 10**6)
     if method is None and (stray := [*options, *["batch"] * (batch > 1)]):
         raise TraceError(f"{stray[0]} is a setting of an editor: name its method too, or leave it out.")
@@ -110,11 +111,11 @@ def evaluate(
     plain = after = Evaluation(bool(generate))
     with model.steady(), torch.inference_mode(False):
         if method is not None:
-            editor, remaining = _editor(method, options), iter(by_id.values())
-            batches = list(iter(lambda: list(islice(remaining, batch)), []))
+            editor, listed = _editor(method, options), list(by_id.values())
+            batches = [listed[start : start + batch] for start in range(0, len(listed), batch)]
             for together in batches:
                 without_conflicts(together)
-            continuations(model, list(by_id.values()))  # so that a bad prompt is found before a sweep
+            continuations(model, listed)  # so that a bad prompt is found before a sweep
             after = EditorEvaluation(plain.generate, editor=editor, method=editor.on(model), batches=batches)
         with edit.applied(model) if edit else nullcontext():
             datasets = [results(model, after, store, by_id, progress)]

@@ -33,11 +33,15 @@ def no_progress(name: str, done: int, total: int) -> None:
     pass
 
 
-def distinct(facts: Fact | Iterable[Fact]) -> dict[str, Fact]:
-    """The facts by id, in their order."""
+def distinct(
+    facts: Fact | Iterable[Fact],
+    kind: type[Fact] = Fact,
+    refusal: str = "There are no facts to run: give a Fact or a list of them, as read_facts returns.",
+) -> dict[str, Any]:
+    """The facts by id, in their order. There must be some, and all of that kind."""
     listed = [facts] if isinstance(facts, Fact) else list(facts)
-    if not listed or not all(isinstance(fact, Fact) for fact in listed):
-        raise TraceError("There are no facts to run: give a Fact or a list of them, as read_facts returns.")
+    if not listed or not all(isinstance(fact, kind) for fact in listed):
+        raise TraceError(refusal)
     return {fact.id: fact for fact in listed}
 
 
