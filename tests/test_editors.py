@@ -93,7 +93,7 @@ def test_memit_in_batches_equals_one_target_at_a_time():
     before = [projection.weight.detach().clone() for projection in projections]
     requests = [oracle.Request(model.tokenizer, request, prefixes(model)[2::4]) for request in REQUESTS]
     moments = [ridged_moment(model, hf, path) for path in found]
-    oracle.memit(hf, hf.model.layers[3], projections, requests, moments, Memit.CAUTION * 48, 0.75)
+    oracle.memit(hf, hf.model.layers[3], projections, requests, moments, Memit.constants["caution"] * 48, 0.75)
     for change, projection, weight in zip(found.values(), projections, before, strict=True):
         assert_close(change, projection.weight - weight)
 

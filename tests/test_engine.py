@@ -110,6 +110,7 @@ def oracle_answer(oracle, case, branch):
 @given(st.lists(cases(), min_size=1, max_size=3), st.sampled_from(PATHS), st.integers(1, 200), st.integers(1, 20))
 def test_any_branches_in_passes_of_any_size(tiny, cases, path, tokens, row):
     budget = {"base": tokens, "block": tokens, "head": tokens, "row": row, "narrow_below": 1.0}
+    budget["narrow_attention"] = bool(row % 3)
     oracle = families.oracle_of("llama", tiny.hf)
     for case, answer in zip(cases, tiny.call(run_job, tiny.layout, budget, path, cases), strict=True):
         close(answer["p"], [oracle_answer(oracle, case, branch) for branch in case["branches"]])

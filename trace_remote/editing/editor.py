@@ -76,7 +76,8 @@ class Editor:
             )
         kind = METHODS[self.method]
         if self.layer is None:
-            layers = sorted({min(layers, key=lambda own: abs(own - depth * model.layers)) for depth in kind.depths})
+            wanted = [int(depth * model.layers) for depth in kind.depths]
+            layers = sorted({min(layers, key=lambda own: abs(own - layer)) for layer in wanted})
         statistics = Statistics(model, self.corpus, self.tokens)
         strengths = kind.strengths if self.strength is None else (float(self.strength),)
         candidates = [
@@ -98,4 +99,5 @@ class Editor:
             "statistics": method.statistics.name if method.needs_statistics else "none",
             "key": self.key,
             "check": self.check,
+            **method.constants,
         }

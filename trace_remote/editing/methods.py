@@ -38,12 +38,14 @@ class Method(ABC):
     key: str = "fitted"
 
     depths: ClassVar[tuple[float, ...]]
-    """The layers that a sweep tries, as shares of the model's depth."""
+    """The layers that a sweep tries, as shares of the model's depth, rounded down."""
     strengths: ClassVar[tuple[float, ...]]
     """The strengths that it tries; the first is used while it chooses the layer."""
     together: ClassVar[bool] = True
     """Whether several requests are made at once, or one after another."""
     needs_statistics: ClassVar[bool] = True
+    constants: ClassVar[dict[str, float]] = {}
+    """Recorded with its results, so that those of other values are kept apart."""
 
     @property
     def site(self) -> Site:
@@ -147,8 +149,8 @@ class Rome(_ValueEditor):
 class Memit(_ValueEditor):
     depths = (0.18, 0.26, 0.34)
     strengths = (0.75, 0.5)
-    CAUTION = 2.0
-    """Lambda, in units of the key's width, which is the mean of k^T C^-1 k over ordinary text."""
+    constants: ClassVar[dict[str, float]] = {"caution": 4.0}
+    """Caution is lambda, in units of the key's width, which is the mean of k^T C^-1 k over ordinary text."""
 
     @property
     def sites(self) -> list[Site]:
@@ -179,7 +181,7 @@ class Memit(_ValueEditor):
             keys = own["key"].double()
             directions = self._directions(site, goals, keys)
             overlaps = keys @ directions.T
-            overlaps.diagonal().add_(self.CAUTION * keys.shape[1])
+            overlaps.diagonal().add_(self.constants["caution"] * keys.shape[1])
             writers = torch.linalg.solve(overlaps, residuals.double())
             changes = combine(
                 changes, {projection_path(self.model.layout, site): (writers.T.float(), directions.float())}

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 TIE = 0.005
 LEAK_NATS = 25
 """On CounterFact, NS falls by about a 25th for each nat by which the bundled neighbours move."""
+LEAST_SPECIFICITY = 0.95
+"""What a setting leaks beyond this counts four times, since its user sees a failed edit but not a spoilt neighbour."""
 
 
 def tuned(candidates: Sequence[Method], strengths: Sequence[float]) -> Method:
@@ -31,6 +33,7 @@ def tuned(candidates: Sequence[Method], strengths: Sequence[float]) -> Method:
         return first
     statistics = first.statistics.name if first.needs_statistics else ""
     question = [first.module, first.key, statistics, [method.layer for method in candidates], strengths]
+    question += [first.constants, TIE, LEAK_NATS, LEAST_SPECIFICITY]
     name = f"sweep-{type(first).__name__.lower()}-{content_id(question)}"
     chosen = remembered(first.model, name, lambda: _sweep(candidates, strengths))
     return replace(first, layer=chosen["layer"], strength=chosen["strength"])
@@ -57,6 +60,7 @@ def _sweep(candidates: Sequence[Method], strengths: Sequence[float]) -> dict[str
                 _merits(before[request], record) * bool(is_sound) for request, record in zip(own, after, strict=True)
             ]
         merits = np.nan_to_num(scores).mean(0)
+        merits[2] *= min(1, merits[2] / LEAST_SPECIFICITY) ** 3
         quality = float(len(merits) / (1 / merits.clip(min=1e-9)).sum())
         log.info("  layer %d, strength %g: quality %.1f", method.layer, method.strength, 100 * quality)
         return quality

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class Base(TypedDict):
-    """Each tensor is a *record*: (run * case * position, width) with the clean run first; the vectors; and zeros."""
+    """Each tensor is a *record*: (run * case * position, width) with the clean run first; the vectors; and zeros.
+
+    The modules' records end after the clean run, unless some patch copies from a corrupted one.
+    """
 
     ids: torch.Tensor
     """The record of the tokens, whose width is 1."""
@@ -34,6 +37,8 @@ class Base(TypedDict):
     mlp: list[torch.Tensor]
     heads: list[torch.Tensor]
     """The inputs of attention's output matrices, if any head is given a recorded value."""
+    attn_inputs: list[list[torch.Tensor]]
+    """The outputs of attention's input matrices, if they were asked for."""
 
 
 def to_device(array: np.ndarray, like: torch.Tensor) -> torch.Tensor:
@@ -56,7 +61,7 @@ def add_noise(model: Any, layout: Layout, noise: torch.Tensor) -> None:
     embedding.output = (clean + noise.to(clean.device).view_as(clean)).to(clean.dtype)
 
 
-def run_base(model: Any, layout: Layout, cases: list[Case], table: Table) -> Base:
+def run_base(model: Any, layout: Layout, cases: list[Case], table: Table, attn_inputs: bool) -> Base:
     """Run every case clean, and once for each noise sample, in one batch."""
     samples, length = cases[0]["samples"], table["length"]
     runs = 1 + samples if any(case["corruption"] for case in cases) else 1
@@ -78,6 +83,9 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table) -> Bas
     patches = table["patches"]
     copied = [MODULES[index] for index in np.unique(patches[patches[:, 5] < 2 * table["span"], 1])]
     copied += ["heads"] * bool(((patches[:, 5] >= PART) & (patches[:, 5] % PART < 2 * table["span"])).any())
+    copied += ["attn_inputs"] * attn_inputs
+    source = patches[patches[:, 1] > 0, 5] % PART // table["span"]
+    kept = None if (source == 1).any() else table["span"]
     named = {name: vector for case in cases for name, vector in case.get("vectors", {}).items()}
     vectors = torch.tensor([named[name] for name in reversed(table["vectors"])]).view(-1, layout["width"])
     base: Base = {
@@ -92,32 +100,35 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table) -> Bas
         "attn": [],
         "mlp": [],
         "heads": [],
+        "attn_inputs": [],
     }
     with model.trace(input_ids=ids.flatten(0, 1), use_cache=False):
         add_noise(model, layout, noise)
-        records = nnsight.save(_record_layers(model, layout, copied, vectors))
+        records = nnsight.save(_record_layers(model, layout, copied, kept, vectors))
         skip_head(model, layout)
-    base["hidden"], base["attn"], base["mlp"], base["heads"] = records
+    base["hidden"], base["attn"], base["mlp"], base["heads"], base["attn_inputs"] = records
     return base
 
 
-def _record(states: torch.Tensor, vectors: torch.Tensor | None = None) -> torch.Tensor:
-    flat = states.reshape(-1, states.shape[-1])
+def _record(states: torch.Tensor, vectors: torch.Tensor | None = None, kept: int | None = None) -> torch.Tensor:
+    flat = states.reshape(-1, states.shape[-1])[:kept]
     return torch.cat([flat, flat[:0] if vectors is None else vectors.to(flat), torch.zeros_like(flat[:1])])
 
 
-def _record_layers(model: Any, layout: Any, copied: list[str], vectors: torch.Tensor) -> list[list[torch.Tensor]]:
+def _record_layers(model: Any, layout: Any, copied: list[str], kept: int | None, vectors: torch.Tensor) -> list[list]:
     hidden = [_record(module_at(model, layout["hidden"][0]).input, vectors)]
     updates: dict[str, list[torch.Tensor]] = {"attn": [], "mlp": []}
-    heads = []
+    heads, attn_inputs = [], []
     for layer, block in enumerate(layout["hidden"]):
+        if "attn_inputs" in copied:
+            attn_inputs.append([_record(module_at(model, path).output) for path in layout["attn_inputs"][layer]])
         if "heads" in copied:
-            heads.append(_record(module_at(model, layout["attn_projection"][layer]).input))
+            heads.append(_record(module_at(model, layout["attn_projection"][layer]).input, kept=kept))
         for module, records in updates.items():
             apply_change(model, layout, (layer, module))
             if module in copied:
-                records.append(_record(tensor_of(module_at(model, layout[module][layer]).output), vectors))
+                records.append(_record(tensor_of(module_at(model, layout[module][layer]).output), vectors, kept))
             else:
                 records.append(hidden[0][-1 - len(vectors) :])  # only ever asked for its constants
         hidden.append(_record(tensor_of(module_at(model, block).output), vectors))
-    return [hidden, updates["attn"], updates["mlp"], heads]
+    return [hidden, updates["attn"], updates["mlp"], heads, attn_inputs]

@@ -37,6 +37,7 @@ def fit_budget(
         "head": (int(min(head, most_scored)) >> halvings) + 1,
         "row": 128 if large_passes or sandboxed else 64,
         "narrow_below": 0.85 if sandboxed else 0.97,
+        "narrow_attention": not (large_passes or sandboxed),
     }
 
 

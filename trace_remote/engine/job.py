@@ -40,13 +40,17 @@ class Budget(TypedDict):
     """In one packed row, context aside."""
     narrow_below: float
     """See `run_packed`."""
+    narrow_attention: bool
+    """Whether attention's products are narrowed too, for which the base runs must keep twice as much."""
 
 
 def run_job(model: Any, layout: Layout, budget: Budget, path: Path, cases: list[Case]) -> list[Answer]:
     """Answer cases that have the same number of samples and the same `top_k`."""
     answers: dict[int, Answer] = {}
+    has_patches = any(patches for case in cases for _, patches in case["branches"])
+    budget = {**budget, "narrow_attention": budget["narrow_attention"] and path == "packed" and has_patches}
     with torch.no_grad():
-        for group in _groups(cases, budget["base"]):
+        for group in _groups(cases, budget["base"] // (1 + budget["narrow_attention"])):
             found = _run_group(model, layout, path, budget, [cases[index] for index in group])
             answers.update(zip(group, found, strict=True))
     return [answers[index] for index in range(len(cases))]
@@ -96,7 +100,7 @@ def final_states(model: Any, layout: Layout, path: Path, budget: Budget, base: B
 def _run_group(model: Any, layout: Layout, path: Path, budget: Budget, cases: list[Case]) -> list[Answer]:
     layers, samples, top_k = len(layout["hidden"]), cases[0]["samples"], cases[0]["top_k"]
     table, where = tabulate(cases, layers)
-    base = run_base(model, layout, cases, table)
+    base = run_base(model, layout, cases, table, budget["narrow_attention"])
     cut = passes(table, layers, path.startswith("packed"), budget["block"] // samples)
     order = np.concatenate(cut)
     scored = [_scored_tokens(case) for case in cases]

@@ -15,6 +15,7 @@ import torch
 from trace_remote.engine.base import look_up, to_device
 from trace_remote.engine.branches import first_slot
 from trace_remote.engine.changes import apply_change
+from trace_remote.engine.narrow import run_narrowly, select
 from trace_remote.engine.parts import chosen, patch_heads, whole
 from trace_remote.engine.plain import overwrite
 from trace_remote.engine.schedule import CONTEXT
@@ -42,7 +43,7 @@ def run_packed(
 ) -> torch.Tensor:
     """(sample, read, width): the final states.
 
-    Where a share of less than `narrow_below` of a block's tokens need its MLP, the MLP sees only those.
+    Where a share of less than `narrow_below` of a block's tokens need a product, it is taken for those alone.
     """
     # One padding token at the end stops transformers from leaving the mask implicit.
     is_text = (torch.arange(base["length"] + 1) < base["length"]).long()[None]
@@ -64,14 +65,8 @@ def _intervene(
         block = module_at(model, layout["hidden"][layer])
         hidden = _gather(base, layer, computed, step["state"].ravel())
         block.inputs = _packed_inputs(block.inputs, hidden, step, base)
-        patch_heads(model, layout, base, layer, step["attn"])
-        apply_change(model, layout, (layer, "attn"))
-        _patch(module_at(model, layout["attn"][layer]), base, base["attn"][layer], whole(step["attn"]))
-        if step["needs_mlp"].mean() < narrow_below:
-            _run_mlp_narrowly(model, layout, base, layer, step)
-        else:
-            apply_change(model, layout, (layer, "mlp"))
-            _patch(module_at(model, layout["mlp"][layer]), base, base["mlp"][layer], step["mlp"])
+        _run_attention(model, layout, base, layer, step, narrow_below)
+        _run_mlp(model, layout, base, layer, step, narrow_below)
         output = block.output
         computed = claim(tensor_of(output)).reshape(hidden.shape)
         block.output = with_tensor(output, dummy)
@@ -86,44 +81,45 @@ def _gather(base: Base, layer: int, computed: torch.Tensor | None, states: np.nd
     values = look_up(base, base["hidden"][layer], states[recorded])
     if computed is None or len(recorded) == len(states):
         return values
-    hidden = _select(computed, slots.clip(min=0))
+    hidden = select(computed, slots.clip(min=0))
     hidden[:, to_device(recorded, hidden)] = values.to(hidden.device)
     return hidden
 
 
-def _select(states: torch.Tensor, tokens: np.ndarray) -> torch.Tensor:
-    """`states[:, tokens]`, as one copy of whole rows, which is several times faster."""
-    samples, count, width = states.shape
-    rows = (np.arange(samples)[:, None] * count + tokens).ravel()
-    return states.reshape(-1, width).index_select(0, to_device(rows, states)).view(samples, -1, width)
-
-
-def _patch(site: Any, base: Base, record: torch.Tensor, refs: np.ndarray) -> None:
+def _recorded(base: Base, record: torch.Tensor, refs: np.ndarray) -> tuple[np.ndarray, torch.Tensor]:
+    """The tokens that have a ref, and its values."""
     tokens = np.flatnonzero(refs >= 0)
-    if len(tokens):
-        overwrite(site, tokens, look_up(base, record, refs.ravel()[tokens]))
+    return tokens, look_up(base, record, refs.ravel()[tokens])
 
 
-def _run_mlp_narrowly(model: Any, layout: Layout, base: Base, layer: int, step: Step) -> None:
-    """Spare the MLP the context, the padding, and the tokens whose output is about to be replaced."""
-    needed = step["needs_mlp"].ravel()
-    tokens = np.flatnonzero(needed) if needed.any() else np.array([0])
-    entry, site = module_at(model, layout["mlp_entry"][layer]), module_at(model, layout["mlp"][layer])
-    inputs = entry.inputs
-    wide = first_argument(inputs)
-    narrow = _select(wide.reshape(base["samples"], -1, wide.shape[-1]), tokens)
-    entry.inputs = with_first_argument(inputs, narrow if wide.ndim == 3 else narrow.flatten(0, 1))
+def _run_attention(model: Any, layout: Layout, base: Base, layer: int, step: Step, narrow_below: float) -> None:
+    """Where the base runs' queries, keys and values were kept, context and padding cost it no product."""
+    is_recorded = step["state"] < 2 * base["span"]
+    is_new = ~is_recorded & (step["base"] >= 0)
+    if base["attn_inputs"] and is_new.mean() < narrow_below:
+        for path, record in zip(layout["attn_inputs"][layer], base["attn_inputs"][layer], strict=True):
+            known = _recorded(base, record, np.where(is_recorded, step["state"], -1))
+            run_narrowly(model, layout, (path, path), is_new, known=known)
+    patch_heads(model, layout, base, layer, step["attn"])
+    refs, projection = whole(step["attn"]), layout["attn_projection"][layer]
+    needed = step["is_wanted"] & (refs < 0)
+    if base["attn_inputs"] and projection and needed.mean() < narrow_below:
+        run_narrowly(model, layout, (projection, projection), needed, (layer, "attn"))
+    else:
+        apply_change(model, layout, (layer, "attn"))
+    if (refs >= 0).any():
+        overwrite(module_at(model, layout["attn"][layer]), *_recorded(base, base["attn"][layer], refs))
 
+
+def _run_mlp(model: Any, layout: Layout, base: Base, layer: int, step: Step, narrow_below: float) -> None:
+    """Spare it the context, the padding, and the tokens whose output is about to be replaced."""
+    needed, patched = step["is_wanted"] & (step["mlp"] < 0), _recorded(base, base["mlp"][layer], step["mlp"])
+    if needed.mean() < narrow_below:
+        run_narrowly(model, layout, (layout["mlp_entry"][layer], layout["mlp"][layer]), needed, (layer, "mlp"), patched)
+        return
     apply_change(model, layout, (layer, "mlp"))
-    output = site.output
-    update = claim(tensor_of(output))
-    # The other slots get any token's update: nothing reads them, unless they are patched below.
-    widened = _select(update.reshape(narrow.shape), (needed.cumsum() - 1).clip(min=0))
-    patched = np.flatnonzero(step["mlp"] >= 0)
-    if len(patched):
-        values = look_up(base, base["mlp"][layer], step["mlp"].ravel()[patched])
-        widened[:, to_device(patched, widened)] = values.to(widened)
-    site.output = with_tensor(output, widened.view(wide.shape))
+    if len(patched[0]):
+        overwrite(module_at(model, layout["mlp"][layer]), *patched)
 
 
 def _packed_inputs(inputs: tuple[tuple, dict], hidden: torch.Tensor, step: Step, base: Base) -> tuple[tuple, dict]:

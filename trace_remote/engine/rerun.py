@@ -10,18 +10,18 @@ import copy
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import nnsight
+import numpy as np
 import torch
 
 from trace_remote.engine.changes import apply_change, apply_changes, projection_path, skip_above
+from trace_remote.engine.narrow import run_narrowly
 from trace_remote.engine.texts import padded
 from trace_remote.models.sites import (
     cache_in,
-    first_argument,
     module_at,
     skip_blocks,
     skip_head,
     tensor_of,
-    with_first_argument,
     with_tensor,
 )
 
@@ -76,7 +76,7 @@ def rerunner(
         fixed = nnsight.save(_before_site(model, layout, site))
     below, attention, keys, values = fixed
     turned_keys = keys.reshape(*ids.shape, -1).float()[by_row, (tokens + turn) % len(tokens)]
-    last = len(layout["hidden"]) - 1
+    last, is_read = (len(layout["hidden"]) - 1, "mlp"), np.isin(np.arange(ids.numel()), reads.numpy())
 
     def intervene(shifted: torch.Tensor) -> torch.Tensor:
         skip_blocks(model, layout, range(site[0]), _copy(below))
@@ -84,9 +84,11 @@ def rerunner(
             module_at(model, layout["attn"][site[0]]).skip(_copy(attention))
         module_at(model, projection_path(layout, site)).skip(shifted)
         after = (site[0], "mlp") if site[1] == "attn" else (site[0] + 1, "")
-        apply_changes(model, layout, after, (last, "mlp"))
-        if site < (last, "mlp"):
-            _run_last_mlp(model, layout, reads if layout["narrows"] else None)
+        if layout["narrows"] and site < last:
+            apply_changes(model, layout, after, last)
+            run_narrowly(model, layout, (layout["mlp_entry"][-1], layout["mlp"][-1]), is_read, last)
+        else:
+            apply_changes(model, layout, after)
         head = module_at(model, layout["head"])
         head.input = head.input.flatten(0, 1)[reads][None]
         return model.output.logits[0].float().log_softmax(1)
@@ -119,24 +121,6 @@ def _before_site(model: Any, layout: Layout, site: Site) -> tuple[torch.Tensor, 
 def _copy(output: Any) -> Any:
     """Some blocks add to a module's output in place."""
     return with_tensor(output, tensor_of(output).clone())
-
-
-def _run_last_mlp(model: Any, layout: Layout, tokens: torch.Tensor | None) -> None:
-    """For these tokens alone, if they are given: nothing reads the others."""
-    site = (len(layout["hidden"]) - 1, "mlp")
-    if tokens is None:
-        apply_change(model, layout, site)
-        return
-    entry, mlp = module_at(model, layout["mlp_entry"][-1]), module_at(model, layout["mlp"][-1])
-    inputs = entry.inputs
-    wide = first_argument(inputs)
-    narrow = wide.flatten(0, -2)[tokens]
-    entry.inputs = with_first_argument(inputs, narrow[None] if wide.ndim == 3 else narrow)
-    apply_change(model, layout, site)
-    output = mlp.output
-    update = tensor_of(output).flatten(0, -2)
-    widened = update.new_zeros(wide.shape[:-1].numel(), update.shape[1]).index_put((tokens,), update)
-    mlp.output = with_tensor(output, widened.view(wide.shape))
 
 
 def _past(model: Any, layout: Layout, rows: list[Row], memo: dict[Any, Any]) -> Past | None:

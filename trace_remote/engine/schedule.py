@@ -37,7 +37,8 @@ class Step(TypedDict):
     attn: np.ndarray
     mlp: np.ndarray
     """The refs that replace the modules' outputs, or -1. For attention, also the codes of its parts."""
-    needs_mlp: np.ndarray
+    is_wanted: np.ndarray
+    """Whether anything reads its output."""
 
 
 def schedule(table: Table, layers: int, row_length: int) -> Iterator[tuple[Step | None, np.ndarray]]:
@@ -130,7 +131,7 @@ def _plan_step(
         "is_key": field(is_key, True, False),
         "attn": field(attn[branch, position], -1, -1),
         "mlp": field(mlp[branch, position], -1, -1),
-        "needs_mlp": field(is_wanted & (mlp[branch, position] < 0), False, False),
+        "is_wanted": field(is_wanted, False, False),
     }
     return step, slot[np.argsort(order)][number]
 

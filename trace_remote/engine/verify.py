@@ -32,7 +32,7 @@ OUT_OF_MEMORY = "there is no memory left to run it in"
 BATCH_DEPENDENT = "its numbers depend on what else is in the batch"
 GAP = 300
 """Empty slots put inside the trial's row, so that a model that counts slots instead of positions gives itself away."""
-_BUDGET: Budget = {"base": 0, "block": 0, "head": 0, "row": GAP, "narrow_below": 1.0}
+_BUDGET: Budget = {"base": 0, "block": 0, "head": 0, "row": GAP, "narrow_below": 1.0, "narrow_attention": True}
 
 
 class Verdict(TypedDict):
@@ -58,7 +58,7 @@ def _choose_path(model: Any, layout: Layout, ids: list[int], paths: list[Path], 
     layers = len(layout["hidden"])
     cases = [_trial(ids, layers)]
     table, _ = tabulate(cases, layers)
-    base = run_base(model, layout, cases, table)
+    base = run_base(model, layout, cases, table, attn_inputs=True)
     truth = final_states(model, layout, "full", _BUDGET, base, table)[0].float()
     if not _head_is_reachable(model, layout, ids, base):
         return "its logits don't follow from the last block's output alone"

@@ -30,6 +30,8 @@ class Layout(TypedDict):
     mlp: list[str]
     mlp_entry: list[str]
     """The module whose input starts the MLP's work."""
+    attn_inputs: list[list[str]]
+    """The matrices that start attention's work, such as those of the queries, keys and values, in their order."""
     attn_projection: list[str | None]
     mlp_projection: list[str | None]
     """None where there is no single output matrix, as in a mixture of experts."""
@@ -48,7 +50,7 @@ class Layout(TypedDict):
     window: int
     """Its sliding window of attention, if that is short; else 0."""
     narrows: bool
-    """Whether its MLP can be given only some of a block's tokens."""
+    """Whether its products can be given only some of a block's tokens."""
     changes: NotRequired[dict[str, Any]]
     """The edits that a trace has to make on activations: see `engine/changes.py`."""
 
@@ -74,9 +76,9 @@ def find_layout(model: Any, structure: Structure, ids: list[int]) -> Layout | st
         sites = _find_sites(calls, kind, structure["named"]) if "" in calls else None
         if sites is None:
             return f"no two modules of {block} give hidden = previous + attn + mlp"
-        for role, name in sites.items():
+        for role, names in sites.items():
             for layer in kind["layers"]:
-                layout.setdefault(role, [None] * len(blocks))[layer] = name and f"{blocks[layer]}.{name}"
+                layout.setdefault(role, [None] * len(blocks))[layer] = _paths(blocks[layer], names)
 
     with model.trace(input_ids=rows, use_cache=False):
         problems = nnsight.save(_check_identity(model, layout))
@@ -84,6 +86,10 @@ def find_layout(model: Any, structure: Structure, ids: list[int]) -> Layout | st
         with model.trace(input_ids=rows, use_cache=False):
             problems = nnsight.save(_check_silence(model, layout))
     return problems[0] if problems else layout
+
+
+def _paths(block: str, names: str | list[str] | None) -> Any:
+    return [_paths(block, name) for name in names] if isinstance(names, list) else names and f"{block}.{names}"
 
 
 def _single_calls(cache: Any, block: str) -> dict[str, tuple[Any, Any]]:
@@ -155,8 +161,10 @@ def _find_sites(calls: dict[str, tuple[Any, Any]], kind: Kind, named: dict[str, 
         return last if normalised or ratio.nan_to_num(1.0).std() < 1e-2 else None
 
     entries = [name for name in mlp_side if is_state(calls[name][0])]
+    readers = [name for name in attn_side[:-1] if name in kind["leaves"] and is_state(calls[name][0])]
     return {
         "attn": attn,
+        "attn_inputs": [name for name in readers if calls[name][0].equal(calls[readers[0]][0])],
         "mlp": mlp,
         "mlp_entry": entries[0] if entries else mlp,
         "attn_projection": projection(attn_side, attn),
