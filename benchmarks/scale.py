@@ -21,8 +21,9 @@ import numpy as np
 import pandas as pd
 
 import trace_remote as tr
-from trace_remote.store import files, run, schema
+from trace_remote.store import encoding, run, schema
 
+DIMS = tr.Restoration.dims | tr.Severing.dims | tr.Knockout.dims
 DEPTHS = (12, 24, 36, 48, 28, 16, 28, 32, 24, 28, 36, 28, 48, 28, 28, 48, 32)
 
 
@@ -59,7 +60,7 @@ def write_store(folder, count):
         for part in np.array_split(numbers, -(-count // run.FACTS_PER_FILE)):
             records = {f"{number:016x}": random_record(chance, number, layers) for number in sorted(part)}
             model = {"model": own.model, "n_layers": layers, "metadata": "{}"}
-            files.write(schema.assemble(records, model, {}), own.folder, "results")
+            encoding.write(schema.assemble(records, DIMS, model, {}), own.folder, "results")
 
 
 def read_store(folder):
@@ -99,7 +100,7 @@ def write_studies(folder):
             stored.begin()
             settings = {"window": "fifth", "span": 5, "positions": "subject_last", "readout": "subject_last"}
             model = {"model": stored.model, "n_layers": layers, "metadata": json.dumps(settings)}
-            files.write(schema.assemble(dict(sorted(own.items())), model, {}), stored.folder, "results")
+            encoding.write(schema.assemble(dict(sorted(own.items())), DIMS, model, {}), stored.folder, "results")
 
 
 def write_report(folder):

@@ -21,7 +21,12 @@ def dataset(records, model="m", layers=2):
         labels = dict.fromkeys(("text", "subject", "object", "relation", "source"), f"fact {index}")
         tokens = {"tokens": np.array(["t"] * length, dtype=object), "n_tokens": length}
         rows[f"{index:04}"] = labels | tokens | {"subject_start": start, "subject_end": end} | variables
-    return assemble(rows, {"model": model, "n_layers": layers, "metadata": "{}"}, {})
+    return assemble(
+        rows,
+        tr.Restoration.dims | tr.Severing.dims | tr.Knockout.dims,
+        {"model": model, "n_layers": layers, "metadata": "{}"},
+        {},
+    )
 
 
 def restored(shape, by_position, by_layer=(1, 1)):

@@ -112,7 +112,7 @@ def test_check_prints_layout_path_and_cost(tiny_folder, capsys):
     ],
 )
 def test_a_mistake_gets_one_line_before_any_model_loads(args, cause, facts_file, capsys, monkeypatch):
-    monkeypatch.setattr(tr, "load", None)
+    monkeypatch.setattr("trace_remote.engine.loading.load", None)
     assert run(*args) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
@@ -190,3 +190,19 @@ def test_the_manuals_python_examples_run(tmp_path, monkeypatch):
     assert names["comparing.md"]["effects"].shape == (1, 2, 5, 2)
     assert Path("aie.pdf").exists()
     assert Path("store/report/index.html").exists()
+
+
+def libraries_loaded(*args):
+    """Of the slow ones, by a command in a process of its own."""
+    code = "import sys, trace_remote.cli as c; assert not c.main(sys.argv[1:]); print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", code, *map(str, args)], capture_output=True, text=True, check=True)
+    return {"torch", "nnsight", "xarray", "pandas"} & set(done.stderr.split())
+
+
+def test_a_finished_study_and_a_listing_load_no_more_than_they_need(tiny_folder, facts_file):
+    study = ("study", tiny_folder, "--facts", facts_file, "-n", 2)
+    assert run(*study) == 0
+    Path("store/report/index.html").unlink()
+    assert libraries_loaded(*study) == {"xarray", "pandas"}
+    assert Path("store/report/index.html").exists()
+    assert libraries_loaded("list") == set()

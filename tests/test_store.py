@@ -144,7 +144,8 @@ def test_models_are_padded_in_blocks_as_xarray_would(tiny, tiny_facts, tmp_path,
             own = [part[variable].reset_coords(drop=True) for part in parts]
             np.testing.assert_array_equal(values, xr.concat(own, "model", join="outer", fill_value=fill))
     whole = tr.analysis.aie(tr.open_store(tmp_path)["restoration"])
-    monkeypatch.setattr("trace_remote.analysis.restoration.FACTS_AT_ONCE", 2)
+    monkeypatch.setattr("trace_remote.analysis.restoration.VALUES_AT_ONCE", 300)
+    monkeypatch.setattr("trace_remote.analysis.restoration.SHORT", 1)
     xr.testing.assert_allclose(tr.analysis.aie(tr.open_store(tmp_path)["restoration"]), whole)
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trace_remote.engine.server import Server
     from trace_remote.errors import TraceError
     from trace_remote.experiments.edges import EdgeKnockout
+    from trace_remote.experiments.experiment import Experiment
     from trace_remote.experiments.heads import HeadKnockout, HeadRestoration
     from trace_remote.experiments.knockout import Knockout
     from trace_remote.experiments.lens import Lens
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from trace_remote.runs.closer import knockout_edges, knockout_heads, lens, patch, restore_heads
     from trace_remote.runs.edits import consistency, edit, evaluate
     from trace_remote.runs.known import known, own_answer
+    from trace_remote.runs.lazy import LazyModel
     from trace_remote.runs.shared import known_to_all
     from trace_remote.runs.study import Shard, Study, study
     from trace_remote.store.catalog import Store, open_store
@@ -47,6 +49,7 @@ _HOMES = {
     "engine.server": ("Server",),
     "errors": ("TraceError",),
     "experiments.edges": ("EdgeKnockout",),
+    "experiments.experiment": ("Experiment",),
     "experiments.heads": ("HeadKnockout", "HeadRestoration"),
     "experiments.knockout": ("Knockout",),
     "experiments.lens": ("Lens",),
@@ -64,18 +67,19 @@ _HOMES = {
     "runs.closer": ("knockout_edges", "knockout_heads", "lens", "patch", "restore_heads"),
     "runs.edits": ("consistency", "edit", "evaluate"),
     "runs.known": ("known", "own_answer"),
+    "runs.lazy": ("LazyModel",),
     "runs.shared": ("known_to_all",),
     "runs.study": ("Shard", "Study", "study"),
     "store.catalog": ("Store", "open_store"),
     "store.schema": ("join_models",),
 }
 __all__ = [
-    "Check", "Corpus", "EdgeKnockout", "Edit", "EditRequest", "Editor", "Fact", "HeadKnockout", "HeadRestoration",
-    "Knockout", "Lens", "Model", "Noise", "Patch", "Restoration", "Server", "Severing", "Shard", "Store", "Study",
-    "TraceError", "analysis", "check", "consistency", "edit", "evaluate", "join_models", "knockout", "knockout_edges",
-    "knockout_heads", "known", "known_to_all", "lens", "load", "load_edit", "open_store", "own_answer", "patch",
-    "read_corpus", "read_edits", "read_facts", "read_paraphrases", "report", "restore", "restore_heads", "sever",
-    "study", "variations", "without_conflicts",
+    "Check", "Corpus", "EdgeKnockout", "Edit", "EditRequest", "Editor", "Experiment", "Fact", "HeadKnockout",
+    "HeadRestoration", "Knockout", "LazyModel", "Lens", "Model", "Noise", "Patch", "Restoration", "Server", "Severing",
+    "Shard", "Store", "Study", "TraceError", "analysis", "check", "consistency", "edit", "evaluate", "join_models",
+    "knockout", "knockout_edges", "knockout_heads", "known", "known_to_all", "lens", "load", "load_edit", "open_store",
+    "own_answer", "patch", "read_corpus", "read_edits", "read_facts", "read_paraphrases", "report", "restore",
+    "restore_heads", "sever", "study", "variations", "without_conflicts",
 ]  # fmt: skip
 
 

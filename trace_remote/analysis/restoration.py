@@ -17,7 +17,9 @@ ROLES = (
     "further",
     "last",
 )
-FACTS_AT_ONCE = 250
+VALUES_AT_ONCE = 2**24
+SHORT = 32
+"""Prompts of up to this many tokens are padded together."""
 WEAK_DROP = 0.25
 """Corruption is weak if it takes away less than this share of p(object)."""
 
@@ -44,13 +46,19 @@ def role_effects(restoration: xr.Dataset, effect: str = "indirect") -> xr.DataAr
 
 
 def _role_effects(own: xr.Dataset, effect: str) -> xr.DataArray:
-    """In blocks of facts, each cut to its longest, so that one long prompt costs the others neither time nor memory."""
-    blocks = []
-    for start in range(0, own.sizes["prompt"], FACTS_AT_ONCE):
-        block = own.isel(prompt=slice(start, start + FACTS_AT_ONCE))
-        count = max(1, int((block.position < block.n_tokens.max()).sum()))
-        blocks.append(_block_effects(block.isel(position=slice(count)), effect))
-    return xr.concat(blocks, "prompt", coords="minimal", compat="override")
+    """In blocks of facts of like length, so that one long prompt costs the others neither time nor memory."""
+    lengths = (own.position < own.n_tokens).sum("position").values
+    kinds = np.ceil(np.log2(lengths.clip(min=SHORT)))
+    blocks, order = [], []
+    for kind in np.unique(kinds):
+        facts = np.flatnonzero(kinds == kind)
+        cut = own.isel(position=slice(max(1, lengths[facts].max())))
+        # Each block reads from all the run's files, so there should be few.
+        count = -(-len(facts) * cut.p_restored.size // (own.sizes["prompt"] * VALUES_AT_ONCE))
+        for block in np.array_split(facts, min(count, len(facts))):
+            blocks.append(_block_effects(cut.isel(prompt=block), effect))
+            order.extend(block)
+    return xr.concat(blocks, "prompt", coords="minimal", compat="override").isel(prompt=np.argsort(order))
 
 
 def _block_effects(own: xr.Dataset, effect: str) -> xr.DataArray:

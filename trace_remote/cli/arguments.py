@@ -72,18 +72,17 @@ def _editor_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.ArgumentParser) -> None:
-    methods = ["rome", "memit", "ft", "ft-l"]
     edit.add_argument("prompt", nargs="?", default=None, metavar="PROMPT", help="{} may stand for the subject")
     edit.add_argument("--subject")
     edit.add_argument("--new", metavar="OBJECT", help="what the model should say")
     edit.add_argument("--old", metavar="OBJECT", help="the true object, for the record")
-    edit.add_argument("--method", choices=methods, default="rome", help="default: rome")
+    edit.add_argument("--method", default="rome", help="rome (the default), memit, ft or ft-l")
     edit.add_argument("-n", type=_count, help="only the file's first requests (default: all)")
     edit.add_argument("--out", metavar="FILE", help="default: METHOD-CHECKSUM.safetensors")
     edit.add_argument("--export", metavar="DIR", help="also save the edited model as an ordinary checkpoint")
     _reading_options(edit, note="edit requests, in the place of a prompt")
     add = evaluate.add_argument
-    add("--method", dest="methods", choices=methods, nargs="+", help="edit, score and undo each request in turn")
+    add("--method", dest="methods", nargs="+", metavar="METHOD", help="edit, score and undo each request in turn")
     add("--batch", type=_count, help="edit this many requests at once (default: 1)")
     add("--generate", action=argparse.BooleanOptionalAction, default=True, help="sample text for fluency (slow)")
     add("--corpus", metavar="FILE", help="paragraphs about the new objects, or wikipedia, for RS")

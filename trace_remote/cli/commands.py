@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import gc
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,18 +30,17 @@ def _run(
     finished = True
     for name in dict.fromkeys(args.models):
         try:
-            model = inputs.load(args, name, edits)
+            model = inputs.model(args, name, edits)
             with console.progress_bars() as progress:
                 done = tr.study(
                     model, facts, args.n, args.store, experiments=experiments, shard=shard, progress=progress
                 )
-            views.show_study(done)
+            views.show_study(name, done)
             results |= done.results
             finished &= done.finished
         except tr.TraceError as error:
             console.fail(error)
             status = 1
-        model = None  # type: ignore[assignment]
         gc.collect()
     if not finished:
         console.say("This shard is done. The last to finish completes the results.")
@@ -66,13 +64,6 @@ def _show_files(results: tr.Store) -> None:
             console.out.print(f"Results: {run.folder}", soft_wrap=True)
 
 
-def _loadable(args: Namespace) -> Iterator[tr.Model]:
-    edits = inputs.edits(args)
-    for name in dict.fromkeys(args.models):
-        with suppress(tr.TraceError):  # it is reported when the model's turn comes
-            yield inputs.load(args, name, edits)
-
-
 def study(args: Namespace) -> int:
     corpus, facts, noise = inputs.corpus(args), inputs.read(args, tr.read_facts), _noise(args)
     are_several = len(set(args.models)) > 1
@@ -83,7 +74,9 @@ def study(args: Namespace) -> int:
     shared = None
     if are_several and "own_facts" not in args:
         console.say("Finding the facts that all the models know")
-        shared = tr.known_to_all(_loadable(args), facts, args.n, store=args.store)
+        edits = inputs.edits(args)
+        models = [inputs.model(args, name, edits) for name in dict.fromkeys(args.models)]
+        shared = tr.known_to_all(models, facts, args.n, store=args.store)
         args.n = len(shared) if shared else args.n
         console.say(f"They share {len(shared)} facts." if shared else "Each model is studied on its own facts.")
 
@@ -127,7 +120,7 @@ def lens(args: Namespace) -> int:
 def trace(args: Namespace) -> int:
     fact = tr.Fact(args.prompt, args.subject, getattr(args, "object", "?"))
     settings = _restoration(args)
-    model = inputs.load(args, args.model, inputs.edits(args))
+    model = inputs.model(args, args.model, inputs.edits(args)).load()
     if not hasattr(args, "object"):
         fact = tr.own_answer(model, args.prompt, args.subject)
     with console.err.status("Tracing"):

@@ -32,7 +32,7 @@ def _requests(args: Namespace) -> list[tr.EditRequest]:
 def edit(args: Namespace) -> int:
     requests, editor, earlier = _requests(args), _editor(args, args.method), inputs.edits(args)
     tr.Edit.check_destinations(getattr(args, "out", None), getattr(args, "export", None))
-    model = inputs.load(args, args.model, earlier)
+    model = inputs.model(args, args.model, earlier).load()
     made = None
     if requests:
         with console.progress_bars() as progress:
@@ -53,7 +53,7 @@ def evaluate(args: Namespace) -> int:
     if getattr(args, "batch", 1) > 1:
         requests = tr.without_conflicts(requests, "skip_bad" in args)
     runs: list[dict[str, Any]] = [{"method": editor, **inputs.given(args, "batch")} for editor in editors]
-    model = inputs.load(args, args.model, edits if editors else [])
+    model = inputs.model(args, args.model, edits if editors else []).load()
     datasets = []
     for run in runs or [{"edit": functools.reduce(operator.add, edits) if edits else None}]:
         with console.progress_bars() as progress:
@@ -72,7 +72,7 @@ def evaluate(args: Namespace) -> int:
 
 def consistency(args: Namespace) -> int:
     facts = inputs.read(args, tr.read_paraphrases)[: args.n]
-    model = inputs.load(args, args.model, inputs.edits(args))
+    model = inputs.model(args, args.model, inputs.edits(args)).load()
     with console.progress_bars() as progress:
         results = tr.consistency(model, facts, args.store, progress=progress)
     views.show_inconsistent(tr.analysis.inconsistent_facts(results))

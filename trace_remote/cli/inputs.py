@@ -23,12 +23,11 @@ def edits(args: Namespace) -> list[tr.Edit]:
     return [tr.load_edit(path) for path in getattr(args, "edits", [])]
 
 
-def load(args: Namespace, name: str, applied: list[tr.Edit]) -> tr.Model:
-    model = tr.load(name, **model_options(args))
-    for edit in applied:
-        edit.apply(model)
-    console.say(f"{model.name}: {model.layers} layers, {model.layout['dtype']}, {model.path} path")
-    return model
+def model(args: Namespace, name: str, applied: list[tr.Edit]) -> tr.LazyModel:
+    def announce(model: tr.Model) -> None:
+        console.say(f"{model.name}: {model.layers} layers, {model.layout['dtype']}, {model.path} path")
+
+    return tr.LazyModel(name, edits=applied, on_load=announce, **model_options(args))
 
 
 def read(args: Namespace, reader: Callable[..., list]) -> list:

@@ -20,8 +20,8 @@ SHADES = " ·░▒▓█"
 COLOURS = {"hidden": "magenta", "attn": "dark_orange", "mlp": "dodger_blue2"}
 
 
-def show_study(study: tr.Study) -> None:
-    summary = f"  {len(study.facts)} known facts, {len(study.facts.skipped)} skipped on the way"
+def show_study(model: str, study: tr.Study) -> None:
+    summary = f"  {model}: {len(study.facts)} known facts, {len(study.facts.skipped)} skipped on the way"
     noisy = next((name for name in ("restoration", "severing") if name in study.results), None)
     if noisy and study.finished and (weak := int(tr.analysis.weakly_corrupted(study.results[noisy]).sum())):
         summary += f"; in {weak}, noise barely lowers p(object)"
@@ -68,8 +68,7 @@ def show_runs(store: tr.Store) -> None:
     rows = [["model", "experiment", "run", "facts", "dtype", "differs from its model's other runs in"]]
     for run in sorted(store.runs, key=lambda run: run.model):
         try:
-            dataset = store.dataset(run)
-            facts = str(0 if dataset is None else dataset.sizes["prompt"])
+            facts = str(len(run.fact_ids()))
         except tr.TraceError as error:
             say(f"note: {error}")
             facts = "?"

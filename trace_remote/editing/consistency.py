@@ -20,6 +20,7 @@ ANSWER_TOKENS = 8
 
 class Consistency(Measurement):
     name = "consistency"
+    dims = {"wordings": ("wording",), "answers": ("wording",)}
 
     def settings(self) -> dict[str, Any]:
         return {"answer_tokens": ANSWER_TOKENS}

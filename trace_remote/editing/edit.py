@@ -11,12 +11,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trace_remote.cache import replacing
 from trace_remote.editing import files
 from trace_remote.editing.base import Base
 from trace_remote.engine.changes import Changes, combine
 from trace_remote.errors import TraceError
 from trace_remote.models.matrices import is_writable, matrix_shape
+from trace_remote.writing import replacing
 
 if TYPE_CHECKING:
     from trace_remote.engine.model import Model

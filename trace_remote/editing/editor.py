@@ -10,8 +10,8 @@ from trace_remote.editing.methods import METHODS, Method
 from trace_remote.editing.statistics import MOST_TOKENS, Statistics
 from trace_remote.editing.sweep import tuned
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import plain_numbers, require_choice, require_count
 from trace_remote.facts.corpus import read_corpus
+from trace_remote.settings import plain_numbers, require_choice, require_count
 from trace_remote.store.schema import UPDATES
 
 if TYPE_CHECKING:

@@ -29,11 +29,21 @@ TOP_K = 5
 @dataclass(frozen=True)
 class Evaluation(Measurement):
     name = "evaluation"
+    dims = {
+        "nll_rewrite": ("target",),
+        "nll_paraphrase": ("paraphrase", "target"),
+        "nll_neighbour": ("neighbour", "target"),
+        "exact_paraphrase": ("paraphrase",),
+        "generated": ("generation",),
+    }
 
     generate: bool = True
 
     def settings(self) -> dict[str, Any]:
         return {"generate": self.generate}
+
+    def labels(self) -> dict[str, list[str]]:
+        return {"target": ["new", "old"]}
 
     def records(
         self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None

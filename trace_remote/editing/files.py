@@ -11,10 +11,10 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
-from trace_remote.cache import replacing
 from trace_remote.editing.base import Base
 from trace_remote.engine.changes import Changes
 from trace_remote.errors import TraceError, first_line
+from trace_remote.writing import replacing
 
 FORMAT = "trace-remote edit"
 FORMAT_VERSION = 1

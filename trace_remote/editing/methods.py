@@ -149,7 +149,7 @@ class Rome(_ValueEditor):
 class Memit(_ValueEditor):
     depths = (0.18, 0.26, 0.34)
     strengths = (0.75, 0.5)
-    constants: ClassVar[dict[str, float]] = {"caution": 4.0}
+    constants = {"caution": 4.0}
     """Caution is lambda, in units of the key's width, which is the mean of k^T C^-1 k over ordinary text."""
 
     @property

@@ -13,12 +13,12 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from trace_remote.cache import replacing
 from trace_remote.editing.texts import model_cache, own_text
 from trace_remote.engine.changes import Site, projection_path
 from trace_remote.engine.keys import second_moments
 from trace_remote.errors import TraceError
 from trace_remote.models.matrices import matrix_shape
+from trace_remote.writing import replacing
 
 if TYPE_CHECKING:
     from trace_remote.engine.model import Model

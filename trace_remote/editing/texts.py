@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trace_remote.cache import cache_folder, replacing
+from trace_remote.cache import cache_folder
 from trace_remote.engine.sampling import Sample, sample_texts
 from trace_remote.facts.fact import content_id
+from trace_remote.writing import replacing
 
 if TYPE_CHECKING:
     from trace_remote.engine.model import Model

@@ -27,15 +27,17 @@ def fit_budget(
     base = min(block, free_bytes * 0.25 / (3 * len(layout["hidden"]) * state))
     head = free_bytes * 0.15 / (6 * layout["vocabulary"])
     if large_passes:
-        most, most_scored = 131072, 8192
+        most_recorded, most, most_scored = 131072, 131072, 8192
+    elif sandboxed:
+        most_recorded, most, most_scored = 1400, 1400, 150
     else:
-        most, most_scored = 1400, 150 if sandboxed else 350
+        most_recorded, most, most_scored = 1400, 4200, 350
     # A sandbox copies every token in and out, context included, and narrowing the MLP takes two more copies.
     return {
-        "base": int(min(base, most)) >> halvings,
+        "base": int(min(base, most_recorded)) >> halvings,
         "block": int(min(block, most)) >> halvings,
         "head": (int(min(head, most_scored)) >> halvings) + 1,
-        "row": 128 if large_passes or sandboxed else 64,
+        "row": 128 if large_passes or sandboxed else 32,
         "narrow_below": 0.85 if sandboxed else 0.97,
         "narrow_attention": not (large_passes or sandboxed),
     }

@@ -7,14 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trace_remote.experiments.experiment import (
-    CLEAN,
-    Experiment,
-    plain_numbers,
-    require_attention,
-    require_count,
-    scoring_case,
-)
+from trace_remote.experiments.experiment import CLEAN, Experiment, require_attention, scoring_case
+from trace_remote.settings import plain_numbers, require_count
 from trace_remote.windows import window_at
 
 if TYPE_CHECKING:
@@ -37,6 +31,7 @@ def _keys(encoding: Encoding) -> dict[str, tuple[int, ...]]:
 @dataclass(frozen=True)
 class EdgeKnockout(Experiment):
     name = "edge_knockout"
+    dims = {"p_edge_cut": ("edge", "layer")}
 
     window: int = 9
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from numbers import Integral
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from trace_remote.engine.model import Model
     from trace_remote.facts.fact import Fact
     from trace_remote.models.tokens import Encoding
-    from trace_remote.store.schema import Record
+    from trace_remote.store.schema import Dims, Record
 
 CLEAN: Branch = ("clean", ())
 CORRUPTED: Branch = ("corrupted", ())
@@ -29,6 +28,8 @@ class Measurement(ABC):
 
     name: ClassVar[str]
     """Its key in the store."""
+    dims: ClassVar[Dims] = {}
+    """Of each of its variables that is not a single value, after `model` and `prompt`."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -49,7 +50,7 @@ class Measurement(ABC):
     def records(
         self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
     ) -> Iterator[dict[str, Record]]:
-        """The schema's variables for these facts, by their ids, a job at a time."""
+        """Its variables for these facts, by their ids, a job at a time."""
 
 
 class Experiment(Measurement):
@@ -75,7 +76,7 @@ class Experiment(Measurement):
 
     @abstractmethod
     def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
-        """The answer to `plan`'s case, as the schema's variables."""
+        """The answer to `plan`'s case, by variable."""
 
 
 def encode(model: Model, fact: Fact) -> Encoding:
@@ -114,20 +115,3 @@ def require_attention(model: Model, heads: bool) -> None:
             f"Some layers of {model.name} have no ordinary attention, so its heads and edges can't be told apart: "
             "restore or knock out whole modules."
         )
-
-
-def require_choice(name: str, value: Any, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise TraceError(f"{name} is {value!r}: choose from {', '.join(choices)}.")
-
-
-def require_count(name: str, value: Any, most: int, least: int = 1) -> None:
-    if not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise TraceError(f"{name} is {value!r}: give a whole number from {least} to {most:,}.")
-
-
-def plain_numbers(settings: Any) -> None:
-    """Turn a frozen dataclass's numpy scalars into Python's, which can be stored and sent."""
-    for name, value in vars(settings).items():
-        if isinstance(value, np.generic):
-            object.__setattr__(settings, name, value.item())

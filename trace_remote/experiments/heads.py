@@ -10,14 +10,12 @@ from trace_remote.experiments.experiment import (
     CORRUPTED,
     PLACES,
     Experiment,
-    plain_numbers,
     positions_of,
     require_attention,
-    require_choice,
-    require_count,
     scoring_case,
 )
 from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
+from trace_remote.settings import plain_numbers, require_choice, require_count
 from trace_remote.windows import window_at
 
 if TYPE_CHECKING:
@@ -62,6 +60,7 @@ class _ByHead(Experiment):
 @dataclass(frozen=True)
 class HeadRestoration(_ByHead):
     name = "head_restoration"
+    dims = {"p_head_restored": ("layer", "head")}
 
     noise: Noise = DEFAULT_NOISE
 
@@ -83,6 +82,7 @@ class HeadRestoration(_ByHead):
 @dataclass(frozen=True)
 class HeadKnockout(_ByHead):
     name = "head_knockout"
+    dims = {"p_head_zeroed": ("layer", "head")}
 
     def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
         return scoring_case(encoding, [CLEAN, *self._branches(model, encoding, "clean", "zero")])

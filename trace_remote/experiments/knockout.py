@@ -5,16 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from trace_remote.experiments.experiment import (
-    CLEAN,
-    Experiment,
-    plain_numbers,
-    positions_of,
-    require_choice,
-    require_count,
-    scoring_case,
-    top_tokens,
-)
+from trace_remote.experiments.experiment import CLEAN, Experiment, positions_of, scoring_case, top_tokens
+from trace_remote.settings import plain_numbers, require_choice, require_count
 from trace_remote.store.schema import UPDATES
 
 if TYPE_CHECKING:
@@ -28,6 +20,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Knockout(Experiment):
     name = "knockout"
+    dims = {"top_tokens": ("module", "layer", "rank"), "top_tokens_clean": ("rank",)}
 
     span: int = 5
     positions: str = "subject_last"

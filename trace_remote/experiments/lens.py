@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from trace_remote.experiments.experiment import Experiment, plain_numbers, require_count, scoring_case, top_tokens
+from trace_remote.experiments.experiment import Experiment, scoring_case, top_tokens
+from trace_remote.settings import plain_numbers, require_count
 from trace_remote.store.schema import UPDATES
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Lens(Experiment):
     name = "lens"
+    dims = {"subject_tokens": ("layer", "rank")}
 
     top: int = 20
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import plain_numbers, require_count, scoring_case
+from trace_remote.experiments.experiment import scoring_case
 from trace_remote.facts.bundled import noise_subjects
+from trace_remote.settings import plain_numbers, require_count
 
 if TYPE_CHECKING:
     from trace_remote.engine.branches import Branch, Case

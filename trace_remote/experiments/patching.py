@@ -18,12 +18,11 @@ from trace_remote.experiments.experiment import (
     Experiment,
     positions_of,
     require_attention,
-    require_choice,
-    require_count,
     scoring_case,
 )
 from trace_remote.experiments.noise import Noise
 from trace_remote.facts.fact import content_id
+from trace_remote.settings import require_choice, require_count
 from trace_remote.store.schema import MODULES
 
 if TYPE_CHECKING:
@@ -98,6 +97,7 @@ class Patch:
 
 class Patching(Experiment):
     name = "patching"
+    dims = {"p_patched": ("branch",)}
 
     def __init__(self, branches: Mapping[Any, Patch | Iterable[Patch]], noise: Noise | None = None) -> None:
         listed = branches.items() if isinstance(branches, Mapping) else ()

@@ -7,16 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trace_remote.experiments.experiment import (
-    CLEAN,
-    CORRUPTED,
-    Experiment,
-    plain_numbers,
-    positions_of,
-    require_choice,
-    require_count,
-)
+from trace_remote.experiments.experiment import CLEAN, CORRUPTED, Experiment, positions_of
 from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
+from trace_remote.settings import plain_numbers, require_choice, require_count
 from trace_remote.store.schema import MODULES
 from trace_remote.windows import FIFTH, window_at
 
@@ -31,6 +24,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Restoration(Experiment):
     name = "restoration"
+    dims = dict.fromkeys(("p_restored", "p_held"), ("module", "position", "layer"))
 
     positions: str = "all"
     window: int | str = 10

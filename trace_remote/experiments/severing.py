@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import CLEAN, CORRUPTED, Experiment, require_count
+from trace_remote.experiments.experiment import CLEAN, CORRUPTED, Experiment
 from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
+from trace_remote.settings import require_count
 from trace_remote.store.schema import UPDATES
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def severed_branch(position: int, restored: int, module: str, spans: Sequence[tu
 @dataclass(frozen=True)
 class Severing(Experiment):
     name = "severing"
+    dims = {"p_unsevered": ("layer",), "p_severed": ("module", "layer"), "p_severed_alone": ("module", "layer")}
 
     noise: Noise = DEFAULT_NOISE
     layers: tuple[int, ...] | None = None

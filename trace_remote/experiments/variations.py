@@ -34,6 +34,13 @@ class NoiseVariation(Experiment):
     """Gaussian noise, with windows of 1 and 10 too. Like the others it takes three scores, in the early layers."""
 
     name = "variation_noise"
+    dims = {
+        "score_clean": ("score",),
+        "score_corrupted": ("score",),
+        "score_restored": ("score", "restored_window", "module", "layer"),
+        "score_below_restored": ("score", "layer"),
+        "score_severed_alone": ("score", "module", "layer"),
+    }
     windows: tuple[int | str, ...] = (FIFTH, 1, 10)
 
     def __init__(self, pool: Iterable[Fact], noise: Noise = DEFAULT_NOISE) -> None:

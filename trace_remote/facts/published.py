@@ -6,9 +6,10 @@ import logging
 import os
 from pathlib import Path
 
-from trace_remote.cache import cache_folder, replacing
+from trace_remote.cache import cache_folder
 from trace_remote.errors import TraceError, first_line
 from trace_remote.facts.tables import parse_json
+from trace_remote.writing import replacing
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,12 @@ from typing import Any
 
 import requests
 
-from trace_remote.cache import cache_folder, replacing
+from trace_remote.cache import cache_folder
 from trace_remote.errors import UnreachableError, first_line
 from trace_remote.facts import web
 from trace_remote.facts.fact import content_id
 from trace_remote.facts.ranking import Paragraph
+from trace_remote.writing import replacing
 
 log = logging.getLogger(__name__)
 

@@ -19,10 +19,11 @@ from trace_remote.editing.evaluation import EditorEvaluation, Evaluation
 from trace_remote.editing.making import make
 from trace_remote.editing.scoring import continuations
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import encode, require_count
+from trace_remote.experiments.experiment import encode
 from trace_remote.facts.fact import Fact
 from trace_remote.facts.request import EditRequest, with_paraphrases, without_conflicts
 from trace_remote.runs.runner import Progress, StorePath, distinct, no_progress, results
+from trace_remote.settings import require_count
 from trace_remote.store.schema import join_models
 
 if TYPE_CHECKING:

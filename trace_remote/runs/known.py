@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import CLEAN, encode, require_count, scoring_case
+from trace_remote.experiments.experiment import CLEAN, encode, scoring_case
 from trace_remote.experiments.selection import Selection
 from trace_remote.facts.fact import Fact
 from trace_remote.runs.runner import Progress, Runner, StorePath, distinct, no_progress
+from trace_remote.settings import require_count
 from trace_remote.store.catalog import Store
 from trace_remote.store.schema import Record
 

@@ -91,14 +91,14 @@ class Runner:
             **self._prepared,
             **self.model.provenance(),
             "path": self.model.path,
-            "versions": _versions(),
+            "versions": versions(),
         }
         # netCDF has no attribute for a truth value, and would turn a list of one into a number.
         attrs = {
             name: json.dumps(value) if isinstance(value, bool | list) else value for name, value in metadata.items()
         }
         model = {"model": self.label, "n_layers": self.model.layers, "metadata": json.dumps(metadata)}
-        return assemble(records, model, attrs, self.experiment.labels())
+        return assemble(records, self.experiment.dims, model, attrs, self.experiment.labels())
 
     def complete(self, facts: dict[str, Fact], progress: Progress) -> Store:
         """Compute and store the facts that the store lacks."""
@@ -135,5 +135,5 @@ def results(
 
 
 @cache
-def _versions() -> str:
+def versions() -> str:
     return ", ".join(f"{name} {version(name)}" for name in ("trace-remote", "torch", "transformers", "nnsight"))

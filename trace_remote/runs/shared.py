@@ -5,11 +5,13 @@ from __future__ import annotations
 import gc
 import logging
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from trace_remote.errors import TraceError
 from trace_remote.facts.fact import Fact
 from trace_remote.runs.known import KnownFacts, choose
+from trace_remote.runs.lazy import LazyModel, with_model
 from trace_remote.runs.runner import StorePath, no_progress
 
 if TYPE_CHECKING:
@@ -23,17 +25,17 @@ SPARE = 10
 
 
 def known_to_all(
-    models: Iterable[Model], facts: Iterable[Fact], n: int = 100, *, store: StorePath = None
+    models: Iterable[Model | LazyModel], facts: Iterable[Fact], n: int = 100, *, store: StorePath = None
 ) -> KnownFacts | None:
     """The first `n` facts that every model knows; None if that leaves fewer than 20, and fewer than `n`.
 
-    Each model is let go before the next is asked for, so `models` can be a generator that loads them.
+    Each model is let go before the next is asked for, so `models` can be `LazyModel`s or a generator.
     """
     shared, left, most = KnownFacts(), list(facts), SPARE * max(n, ENOUGH)
     asked = 0
     for model in models:
         try:
-            own = choose(model, left, most, store, no_progress)
+            own = with_model(model, partial(choose, facts=left, wanted=most, store=store, progress=no_progress))
         except TraceError as error:
             log.warning("%s is left out of the search for shared facts: %s", model.name, error)
         else:

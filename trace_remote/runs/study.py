@@ -15,6 +15,7 @@ from trace_remote.experiments.restoration import Restoration
 from trace_remote.experiments.severing import Severing
 from trace_remote.facts.fact import Fact
 from trace_remote.runs.known import KnownFacts, known
+from trace_remote.runs.lazy import LazyModel, with_model
 from trace_remote.runs.runner import Progress, Runner, distinct, no_progress
 from trace_remote.store.catalog import Store
 
@@ -51,7 +52,7 @@ class Study:
 
 
 def study(
-    model: Model,
+    model: Model | LazyModel,
     facts: Iterable[Fact],
     n: int | None = 100,
     store: str | os.PathLike = "store",
@@ -61,13 +62,16 @@ def study(
     progress: Progress = no_progress,
 ) -> Study:
     """Run the paper's three experiments, or others, on the first `n` facts that the model knows."""
-    shard = shard or Shard.parse(None)
-    with model.steady():
-        chosen = known(model, facts, n, store=store, progress=progress)
-        everything = distinct(chosen)
-        share = dict(list(everything.items())[shard.index :: shard.count])
-        runs = [
-            run for experiment in experiments for run in Runner(model, experiment, store).complete(share, progress).runs
-        ]
-    finished = shard.count == 1 or all(everything.keys() <= run.begin() for run in runs)
-    return Study(chosen, chosen.stored | Store(dict.fromkeys(runs, everything.keys())), finished)
+    own, candidates = shard or Shard.parse(None), list(distinct(facts).values())
+
+    def run_all(model: Model) -> Study:
+        with model.steady():
+            chosen = known(model, candidates, n, store=store, progress=progress)
+            everything = distinct(chosen)
+            share = dict(list(everything.items())[own.index :: own.count])
+            runners = (Runner(model, experiment, store) for experiment in experiments)
+            runs = [run for runner in runners for run in runner.complete(share, progress).runs]
+        finished = own.count == 1 or all(everything.keys() <= run.fact_ids() for run in runs)
+        return Study(chosen, chosen.stored | Store(dict.fromkeys(runs, everything.keys())), finished)
+
+    return with_model(model, run_all)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
-
-import xarray as xr
+from typing import TYPE_CHECKING, Any
 
 from trace_remote.errors import TraceError
-from trace_remote.store.export import export, exported_runs
+from trace_remote.store.exported import exported_runs
 from trace_remote.store.run import Run
-from trace_remote.store.schema import join_models
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
-class Store(Mapping[str, xr.Dataset]):
+class Store(Mapping[str, "xr.Dataset"]):
     """Maps each experiment's name, such as "restoration", to a lazy dataset."""
 
     def __init__(self, runs: Mapping[Run, Collection[str] | None]) -> None:
@@ -42,6 +42,8 @@ class Store(Mapping[str, xr.Dataset]):
         return f"<Store of {', '.join(self) or 'nothing'}: {len(self._facts)} runs>"
 
     def __getitem__(self, experiment: str) -> xr.Dataset:
+        from trace_remote.store.schema import join_models
+
         datasets = {run: self.dataset(run) for run in self._facts if run.experiment == experiment}
         found = {run: dataset for run, dataset in datasets.items() if dataset is not None}
         if not found:
@@ -73,6 +75,8 @@ class Store(Mapping[str, xr.Dataset]):
 
     def export(self, path: str | os.PathLike, experiments: Collection[str] = (), overwrite: bool = False) -> Path:
         """Write every run in view, or those of some experiments, as one .csv or .nc file. `open_store` opens .nc."""
+        from trace_remote.store.export import export
+
         experiments = [experiments] if isinstance(experiments, str) else experiments
         if unknown := sorted(set(experiments) - set(self)):
             raise TraceError(f"The store has no {unknown[0]} results: choose from {', '.join(self)}.")

@@ -5,18 +5,18 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from trace_remote.cache import replacing
-from trace_remote.errors import TraceError, first_line
+from trace_remote.errors import TraceError
 from trace_remote.store import files
+from trace_remote.store.encoding import write_group
 from trace_remote.store.run import Run
-from trace_remote.store.schema import FACT_COORDINATES, VARIABLES
+from trace_remote.store.schema import FACT_COORDINATES
+from trace_remote.writing import replacing
 
 FORMAT = "trace-remote export"
 ROWS_AT_ONCE = 200_000
@@ -27,30 +27,6 @@ _NOT_READ_AS_TEXT = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class ExportedRun(Run):
-    """A run inside an exported file, whose path is its `folder`."""
-
-    group: str = field(kw_only=True)
-
-    @property
-    def id(self) -> str:
-        return self.group.rpartition("/")[2]
-
-    def dataset(self) -> xr.Dataset:
-        return files.read(self.folder, self.group)
-
-
-def exported_runs(path: Path) -> list[Run]:
-    try:
-        with xr.open_dataset(path, engine="netcdf4") as root:
-            files.require_known_format(root.attrs["format_version"], path)
-            described = json.loads(root.attrs["runs"])
-    except (OSError, KeyError) as error:
-        raise TraceError(f"{path} is not a whole export: name a store's folder, or what `export` wrote.") from error
-    return [ExportedRun(path, **run) for run in described]
-
-
 def export(runs: Iterable[tuple[Run, xr.Dataset]], path: Path, overwrite: bool) -> Path:
     writers = {".csv": _write_csv, ".nc": _write_netcdf}
     if path.suffix.lower() not in writers:
@@ -58,10 +34,7 @@ def export(runs: Iterable[tuple[Run, xr.Dataset]], path: Path, overwrite: bool) 
     if path.exists() and not overwrite:
         raise TraceError(f"{path} exists: name another file, or replace it with --overwrite (overwrite=True).")
     with replacing(path) as scratch:
-        try:
-            writers[path.suffix.lower()](list(runs), scratch)
-        except RuntimeError as error:  # netCDF's word for a full disk
-            raise OSError(first_line(error)) from error
+        writers[path.suffix.lower()](list(runs), scratch)
     return path
 
 
@@ -78,11 +51,11 @@ def _write_netcdf(runs: list[tuple[Run, xr.Dataset]], path: Path) -> None:
     attrs = {"format": FORMAT, "format_version": files.FORMAT_VERSION, "runs": json.dumps(described)}
     xr.Dataset(attrs=attrs).to_netcdf(path, engine="netcdf4")
     for description, (_, dataset) in zip(described, runs, strict=True):
-        files.write_group(dataset, path, str(description["group"]))
+        write_group(dataset, path, str(description["group"]))
 
 
 def _write_csv(runs: list[tuple[Run, xr.Dataset]], path: Path) -> None:
-    dims = dict.fromkeys(dim for _, dataset in runs for name in dataset for dim in VARIABLES[str(name)])
+    dims = dict.fromkeys(dim for _, dataset in runs for name in dataset for dim in dataset[name].dims[2:])
     columns = [*_COLUMNS, *dims, *["token"] * ("position" in dims), "value", "text_value"]
     # Without the byte-order mark, Excel takes the file for a legacy encoding.
     with path.open("w", encoding="utf-8-sig", newline="") as file:

@@ -1,9 +1,9 @@
-"""The names and dimensions of everything that is stored, and how single facts and whole files become one Dataset."""
+"""The coordinates that all results have, and how single facts and whole files become one Dataset."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +18,8 @@ UPDATES = MODULES[1:]
 
 Record: TypeAlias = dict[str, Any]
 """One fact's values, by variable."""
+Dims: TypeAlias = Mapping[str, tuple[str, ...]]
+"""By variable, its dimensions after `model` and `prompt`. Single values need no entry."""
 
 PROVENANCE = ("revision", "versions", "devices", "path", "server_versions", "sandboxed", "noise_std")
 """What may differ, if only by rounding, between the metadata of one run's parts."""
@@ -25,64 +27,26 @@ FACT_COORDINATES = ("text", "subject", "object", "relation", "source")
 """On `prompt` alone."""
 TOKEN_COORDINATES = {"tokens": ("position",), "n_tokens": (), "subject_start": (), "subject_end": ()}
 """On `model` and `prompt`, and then on these."""
-VARIABLES = {
-    "p_clean": (),
-    "p_corrupted": (),
-    "p_restored": ("module", "position", "layer"),
-    "p_held": ("module", "position", "layer"),
-    "p_unsevered": ("layer",),
-    "p_severed": ("module", "layer"),
-    "p_severed_alone": ("module", "layer"),
-    "top_tokens": ("module", "layer", "rank"),
-    "top_tokens_clean": ("rank",),
-    "skipped": (),
-    "p_head_restored": ("layer", "head"),
-    "p_head_zeroed": ("layer", "head"),
-    "p_edge_cut": ("edge", "layer"),
-    "subject_tokens": ("layer", "rank"),
-    "p_patched": ("branch",),
-    "score_clean": ("score",),
-    "score_corrupted": ("score",),
-    "score_restored": ("score", "restored_window", "module", "layer"),
-    "score_below_restored": ("score", "layer"),
-    "score_severed_alone": ("score", "module", "layer"),
-    "old": (),
-    "nll_rewrite": ("target",),
-    "nll_paraphrase": ("paraphrase", "target"),
-    "nll_neighbour": ("neighbour", "target"),
-    "exact_rewrite": (),
-    "exact_paraphrase": ("paraphrase",),
-    "greedy": (),
-    "generated": ("generation",),
-    "failed": (),
-    "refused": (),
-    "damage": (),
-    "wordings": ("wording",),
-    "answers": ("wording",),
-}
-"""Likewise."""
 
 
 def assemble(
-    records: dict[str, Record], model: Record, attrs: dict[str, Any], named: Record | None = None
+    records: dict[str, Record], dims: Dims, model: Record, attrs: dict[str, Any], named: Record | None = None
 ) -> xr.Dataset:
     """One model's dataset, from its records by fact id. `model` holds its name and its other coordinates.
 
     A dimension is numbered, unless `named` has labels for it.
     """
-    rows = list(records.values())
+    rows, dims = list(records.values()), {**dims, **TOKEN_COORDINATES}
     variables = {
-        name: (("model", "prompt", *dims), _stack([row[name] for row in rows])[None])
-        for name, dims in {**VARIABLES, **TOKEN_COORDINATES}.items()
-        if name in rows[0]
+        name: (("model", "prompt", *dims.get(name, ())), _stack([row[name] for row in rows])[None])
+        for name in rows[0]
+        if name not in FACT_COORDINATES
     }
     coords: dict[str, Any] = {name: variables.pop(name) for name in TOKEN_COORDINATES}
     coords |= {name: ("prompt", _stack([row[name] for row in rows])) for name in FACT_COORDINATES}
     coords |= {name: ("model", _stack([value])) for name, value in model.items()}
     dataset = xr.Dataset(variables, {"prompt": _stack(list(records)), **coords}, attrs)
     labels = {dim: np.arange(size) for dim, size in dataset.sizes.items() if dim not in dataset.coords}
-    if "target" in dataset.dims:
-        labels["target"] = _stack(["new", "old"])
     if "module" in dataset.dims:
         labels["module"] = _stack(MODULES[-dataset.sizes["module"] :])
     return dataset.assign_coords(labels | {dim: _stack(own) for dim, own in (named or {}).items()})
