@@ -55,14 +55,19 @@ def rome_method(truth, sample):
 
 
 class ProductCount(TorchFunctionMode):
-    """Counts the floating-point operations of linear layers, and nothing else."""
+    """Counts the floating-point operations of linear layers, and on a CPU their time."""
 
-    flops = 0
+    flops = seconds = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
         if func in (torch.nn.functional.linear, torch.addmm, torch.ops.mkldnn._linear_pointwise):
-            self.flops += 2 * result.numel() * args[func is torch.addmm].shape[-1]
+            return self.take(func, args[func is torch.addmm], *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+    def take(self, product, x, *args, **kwargs):
+        took, result = seconds(product, *args, **kwargs)
+        self.flops += 2 * result.numel() * x.shape[-1]
+        self.seconds += took
         return result
 
 

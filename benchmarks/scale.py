@@ -50,7 +50,7 @@ def random_record(chance, number, layers):
     }
 
 
-def write_store(folder, count):
+def write_store(folder, count=1000):
     chance = np.random.default_rng(0)
     for index, layers in enumerate(DEPTHS):
         own = run.Run.of(folder, "restoration", f"model {index}", {"dtype": "float32"})

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from trace_remote.facts.fact import Fact
     from trace_remote.facts.reading import read_edits, read_facts, read_paraphrases
     from trace_remote.facts.request import EditRequest, without_conflicts
-    from trace_remote.runs.api import knockout, restore, sever
+    from trace_remote.runs.api import knockout, restore, run, sever
     from trace_remote.runs.check import Check, check
     from trace_remote.runs.closer import knockout_edges, knockout_heads, lens, patch, restore_heads
     from trace_remote.runs.edits import consistency, edit, evaluate
@@ -62,7 +62,7 @@ _HOMES = {
     "facts.fact": ("Fact",),
     "facts.reading": ("read_edits", "read_facts", "read_paraphrases"),
     "facts.request": ("EditRequest", "without_conflicts"),
-    "runs.api": ("knockout", "restore", "sever"),
+    "runs.api": ("knockout", "restore", "run", "sever"),
     "runs.check": ("Check", "check"),
     "runs.closer": ("knockout_edges", "knockout_heads", "lens", "patch", "restore_heads"),
     "runs.edits": ("consistency", "edit", "evaluate"),
@@ -79,7 +79,7 @@ __all__ = [
     "Shard", "Store", "Study", "TraceError", "analysis", "check", "consistency", "edit", "evaluate", "join_models",
     "knockout", "knockout_edges", "knockout_heads", "known", "known_to_all", "lens", "load", "load_edit", "open_store",
     "own_answer", "patch", "read_corpus", "read_edits", "read_facts", "read_paraphrases", "report", "restore",
-    "restore_heads", "sever", "study", "variations", "without_conflicts",
+    "restore_heads", "run", "sever", "study", "variations", "without_conflicts",
 ]  # fmt: skip
 
 

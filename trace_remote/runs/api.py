@@ -1,4 +1,4 @@
-"""The three experiments as functions.
+"""The three experiments as functions, and `run` for any other.
 
 Each runs whatever facts it is given and returns their dataset. With a `store`, results are saved as they come, and
 those already there are not computed again.
@@ -20,6 +20,19 @@ from trace_remote.runs.runner import Progress, StorePath, distinct, no_progress,
 
 if TYPE_CHECKING:
     from trace_remote.engine.model import Model
+    from trace_remote.experiments.experiment import Experiment
+
+
+def run(
+    model: Model,
+    experiment: Experiment,
+    facts: Fact | Iterable[Fact],
+    store: StorePath = None,
+    *,
+    progress: Progress = no_progress,
+) -> xr.Dataset:
+    """Run any experiment, such as one of your own."""
+    return results(model, experiment, store, distinct(facts), progress)
 
 
 def restore(
@@ -40,7 +53,7 @@ def restore(
         window: How many layers of attention or MLP are restored together, or "fifth" for that share of them.
         direct: Also measure `p_held`, the clean run with that one state corrupted. It doubles the cost.
     """
-    return results(model, Restoration(positions, window, noise, direct), store, distinct(facts), progress)
+    return run(model, Restoration(positions, window, noise, direct), facts, store, progress=progress)
 
 
 def sever(
@@ -58,7 +71,7 @@ def sever(
         layers: Pin only these layers. A pin acts only above the restored layer.
     """
     experiment = Severing(noise, None if layers is None else tuple(layers))
-    return results(model, experiment, store, distinct(facts), progress)
+    return run(model, experiment, facts, store, progress=progress)
 
 
 def knockout(
@@ -80,4 +93,4 @@ def knockout(
         readout: Whose final state is read: "subject_last" or "last".
         top: How many tokens to keep.
     """
-    return results(model, Knockout(span, positions, readout, top), store, distinct(facts), progress)
+    return run(model, Knockout(span, positions, readout, top), facts, store, progress=progress)

@@ -16,7 +16,8 @@ from trace_remote.experiments.lens import Lens
 from trace_remote.experiments.noise import Noise
 from trace_remote.experiments.patching import Patch, Patching
 from trace_remote.facts.fact import Fact
-from trace_remote.runs.runner import Progress, StorePath, distinct, no_progress, results
+from trace_remote.runs.api import run
+from trace_remote.runs.runner import Progress, StorePath, no_progress
 
 if TYPE_CHECKING:
     from trace_remote.engine.model import Model
@@ -38,7 +39,7 @@ def restore_heads(
         positions: Where: "subject_last", "subject", "last" or "all". Several tokens are restored together.
         window: In how many layers the head of that number is restored together.
     """
-    return results(model, HeadRestoration(positions, window, noise), store, distinct(facts), progress)
+    return run(model, HeadRestoration(positions, window, noise), facts, store, progress=progress)
 
 
 def knockout_heads(
@@ -51,7 +52,7 @@ def knockout_heads(
     progress: Progress = no_progress,
 ) -> xr.Dataset:
     """Zero each attention head of each layer on the clean prompt. The arguments are those of `restore_heads`."""
-    return results(model, HeadKnockout(positions, window), store, distinct(facts), progress)
+    return run(model, HeadKnockout(positions, window), facts, store, progress=progress)
 
 
 def knockout_edges(
@@ -63,7 +64,7 @@ def knockout_edges(
     progress: Progress = no_progress,
 ) -> xr.Dataset:
     """Stop the last token attending to the subject, the other tokens or itself, in a window around each layer."""
-    return results(model, EdgeKnockout(window), store, distinct(facts), progress)
+    return run(model, EdgeKnockout(window), facts, store, progress=progress)
 
 
 def lens(
@@ -75,7 +76,7 @@ def lens(
     progress: Progress = no_progress,
 ) -> xr.Dataset:
     """The `top` tokens of the last subject token's state after each layer."""
-    return results(model, Lens(top), store, distinct(facts), progress)
+    return run(model, Lens(top), facts, store, progress=progress)
 
 
 def patch(
@@ -93,4 +94,4 @@ def patch(
         branches: From each one's label to the patches that it makes together.
         noise: With it they patch the run whose subject is corrupted; without it, the clean run.
     """
-    return results(model, Patching(branches, noise), store, distinct(facts), progress)
+    return run(model, Patching(branches, noise), facts, store, progress=progress)
