@@ -54,7 +54,7 @@ def write_store(folder, count=1000):
     chance = np.random.default_rng(0)
     for index, layers in enumerate(DEPTHS):
         own = run.Run.of(folder, "restoration", f"model {index}", {"dtype": "float32"})
-        own.begin()
+        own.begin([])
         # Each model knows other facts.
         numbers = [0, *1 + chance.permutation(count * 6 // 5)[: count - 1]]
         for part in np.array_split(numbers, -(-count // run.FACTS_PER_FILE)):
@@ -97,7 +97,7 @@ def write_studies(folder):
                 records[experiment][fact.id] = {name: shared[name] for name in shared.keys() - unused} | values
         for experiment, own in records.items():
             stored = run.Run.of(folder, experiment, f"model {index}", {"dtype": "float32"})
-            stored.begin()
+            stored.begin([])
             settings = {"window": "fifth", "span": 5, "positions": "subject_last", "readout": "subject_last"}
             model = {"model": stored.model, "n_layers": layers, "metadata": json.dumps(settings)}
             encoding.write(schema.assemble(dict(sorted(own.items())), DIMS, model, {}), stored.folder, "results")

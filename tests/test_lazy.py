@@ -7,17 +7,26 @@ import families
 import pytest
 
 import trace_remote as tr
+from trace_remote.engine import loading
 
 
 @pytest.fixture
-def study(tiny_folder, tiny_facts, tmp_path):
+def loaded(monkeypatch):
+    names, load = [], loading.load
+    monkeypatch.setattr(loading, "load", lambda name, **options: names.append(name) or load(name, **options))
+    return names
+
+
+@pytest.fixture
+def study(tiny_folder, tiny_facts, tmp_path, loaded):
     """Gives whether a study of a copy of the tiny model loaded it."""
     shutil.copytree(tiny_folder, tmp_path / "model")
 
     def run(n=2, experiment=None, **options):
-        loaded = []
-        model = tr.LazyModel(tmp_path / "model", on_load=loaded.append, **options)
-        done = tr.study(model, iter(tiny_facts), n, tmp_path / "store", experiments=[experiment or tr.Severing()])
+        loaded.clear()
+        model = tr.LazyModel(tmp_path / "model", **options)
+        experiments = iter([experiment or tr.Severing()])
+        done = tr.study(model, iter(tiny_facts), n, tmp_path / "store", experiments=experiments)
         assert done.facts == tiny_facts[:n]
         assert done.results["severing"].sizes["prompt"] == n
         return bool(loaded)
@@ -59,9 +68,8 @@ def test_it_needs_no_cache(study, tmp_path, monkeypatch):
     assert [study(), study()] == [True, True]
 
 
-def test_shared_facts_are_found_again_without_the_models(tiny_folder, tiny_facts, tmp_path):
-    loaded = []
-    models = [tr.LazyModel(tiny_folder, name=name, on_load=loaded.append) for name in "ab"]
+def test_shared_facts_are_found_again_without_the_models(tiny_folder, tiny_facts, tmp_path, loaded):
+    models = [tr.LazyModel(tiny_folder, name=name) for name in "ab"]
     for _ in range(2):
         assert tr.known_to_all(models, tiny_facts, 3, store=tmp_path) == tiny_facts[:3]
     assert len(loaded) == 2

@@ -1,5 +1,7 @@
 """The store: what is in its files, resuming, and keeping runs apart."""
 
+import copy
+import errno
 import json
 import resource
 import shutil
@@ -13,6 +15,7 @@ import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
+from tokenizers import normalizers
 
 import trace_remote as tr
 from trace_remote.engine import local
@@ -261,3 +264,31 @@ def test_an_interrupted_choice_of_facts_keeps_what_it_has_seen(tiny, tiny_facts,
         tr.known(tiny, tiny_facts, 8, store=tmp_path, progress=interrupt)
     assert tr.known(tiny, tiny_facts, 8, store=tmp_path) == tiny_facts[:8]
     assert len(computed) == 9
+
+
+def test_a_tokenizer_that_splits_otherwise_gets_no_stored_results(tiny, tiny_facts, tmp_path):
+    tr.sever(tiny, tiny_facts[0], store=tmp_path)
+    other = copy.deepcopy(tiny.tokenizer)
+    other.backend_tokenizer.normalizer = normalizers.Lowercase()
+    with pytest.raises(tr.TraceError, match="splits text differently"):
+        tr.sever(tr.load(tiny.hf, tokenizer=other, name="tiny"), tiny_facts[0], store=tmp_path)
+    assert tr.sever(tiny, tiny_facts[:2], store=tmp_path).sizes["prompt"] == 2
+
+
+def test_joined_studies_of_one_model_keep_all_their_facts(tiny, tiny_facts, tmp_path):
+    first, second = (
+        tr.study(tiny, facts, 2, tmp_path, experiments=[tr.Lens()]).results for facts in (tiny_facts, tiny_facts[2:])
+    )
+    assert (first | second)["lens"].sizes["prompt"] == 4
+
+
+def test_a_sound_file_is_not_set_aside_when_the_system_fails(tiny, tiny_facts, tmp_path, monkeypatch):
+    def exhausted(*args):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    tr.sever(tiny, tiny_facts[0], store=tmp_path / "old")
+    shutil.copytree(tmp_path / "old", tmp_path / "new")
+    monkeypatch.setattr(netCDF4, "Dataset", exhausted)
+    with pytest.raises(tr.TraceError, match="Too many open files"):
+        tr.sever(tiny, tiny_facts[0], store=tmp_path / "new")
+    assert not list(tmp_path.rglob("*.damaged"))

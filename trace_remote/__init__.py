@@ -5,6 +5,7 @@ Names are imported when first used, so that reading results never waits for torc
 
 from __future__ import annotations
 
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -34,12 +35,16 @@ if TYPE_CHECKING:
     from trace_remote.runs.check import Check, check
     from trace_remote.runs.closer import knockout_edges, knockout_heads, lens, patch, restore_heads
     from trace_remote.runs.edits import consistency, edit, evaluate
-    from trace_remote.runs.known import known, own_answer
+    from trace_remote.runs.known import known
     from trace_remote.runs.lazy import LazyModel
+    from trace_remote.runs.own_answer import own_answer
     from trace_remote.runs.shared import known_to_all
     from trace_remote.runs.study import Shard, Study, study
     from trace_remote.store.catalog import Store, open_store
     from trace_remote.store.schema import join_models
+
+# In a notebook without widgets, tqdm says this when the Hub's client imports it, and then draws its bars as text.
+warnings.filterwarnings("ignore", message="IProgress not found")
 
 _HOMES = {
     "editing.edit": ("Edit", "load_edit"),
@@ -66,7 +71,8 @@ _HOMES = {
     "runs.check": ("Check", "check"),
     "runs.closer": ("knockout_edges", "knockout_heads", "lens", "patch", "restore_heads"),
     "runs.edits": ("consistency", "edit", "evaluate"),
-    "runs.known": ("known", "own_answer"),
+    "runs.known": ("known",),
+    "runs.own_answer": ("own_answer",),
     "runs.lazy": ("LazyModel",),
     "runs.shared": ("known_to_all",),
     "runs.study": ("Shard", "Study", "study"),

@@ -13,3 +13,10 @@ def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def require_known_format(version: int, newest: int, path: object) -> None:
+    if version > newest:
+        raise TraceError(
+            f"{path} has format version {version}, and this release reads up to {newest}: upgrade trace-remote."
+        )

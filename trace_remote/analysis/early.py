@@ -12,7 +12,7 @@ import xarray as xr
 
 from trace_remote.analysis.intervals import by_model, each_model
 from trace_remote.analysis.objects import NoCorpusError, fact_rates
-from trace_remote.analysis.restoration import weakly_corrupted
+from trace_remote.analysis.restoration import role_effects, weakly_corrupted
 from trace_remote.errors import TraceError
 from trace_remote.windows import FIFTH, early_layers, window_at
 
@@ -45,8 +45,7 @@ def _in_windows(values: xr.DataArray, own: xr.Dataset, window: int | str) -> xr.
 
 
 def _restoration(own: xr.Dataset) -> xr.DataArray:
-    at_subject = own.p_restored.compute().sel(position=(own.subject_end - 1).astype(int))
-    return _in_windows(at_subject - own.p_corrupted, own, _settings(own)["window"])
+    return _in_windows(role_effects(own).sel(role="subject_last"), own, _settings(own)["window"])
 
 
 def _severing(own: xr.Dataset) -> xr.DataArray:

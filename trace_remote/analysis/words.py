@@ -11,6 +11,7 @@ import numpy as np
 import regex
 
 from trace_remote.errors import UnreachableError, first_line
+from trace_remote.quiet import quiet_transformers
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*")
@@ -48,7 +49,8 @@ def _encoder() -> Any:
     from sentence_transformers import SentenceTransformer
 
     try:
-        return SentenceTransformer(ENCODER, model_kwargs={"use_safetensors": True})
+        with quiet_transformers():
+            return SentenceTransformer(ENCODER, model_kwargs={"use_safetensors": True})
     except OSError as error:
         raise UnreachableError(
             f"Can't load {ENCODER} for the objects rate ({first_line(error)}): try again online."

@@ -10,7 +10,6 @@ from typing import Any
 
 import trace_remote as tr
 from trace_remote.cli import console, inputs, views
-from trace_remote.errors import UnreachableError
 
 
 def _editor(args: Namespace, method: str) -> tr.Editor:
@@ -60,13 +59,9 @@ def evaluate(args: Namespace) -> int:
             datasets.append(tr.evaluate(model, requests, args.generate, args.store, progress=progress, **run))
     results = tr.join_models(datasets)
     folder = Path(getattr(args, "out", None) or Path(args.store) / "evaluation-report")
-    try:
-        scores = tr.analysis.edit_scores(results, corpus)
-    except UnreachableError as error:
-        console.say(f"note: There is no RS. {error}")
-        scores, corpus = tr.analysis.edit_scores(results), None
-    views.show_rows(tr.report.edit_score_rows(scores), across=True)
-    console.out.print(f"Report: {tr.report.write({'evaluation': results}, folder, corpus)}", soft_wrap=True)
+    show = functools.partial(views.show_rows, across=True)
+    page = tr.report.write({"evaluation": results}, folder, corpus, show_scores=show)
+    console.out.print(f"Report: {page}", soft_wrap=True)
     return 0
 
 

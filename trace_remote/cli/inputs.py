@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import trace_remote as tr
-from trace_remote.cli import console
 
 
 def given(args: Namespace, *names: str) -> dict[str, Any]:
@@ -24,10 +23,7 @@ def edits(args: Namespace) -> list[tr.Edit]:
 
 
 def model(args: Namespace, name: str, applied: list[tr.Edit]) -> tr.LazyModel:
-    def announce(model: tr.Model) -> None:
-        console.say(f"{model.name}: {model.layers} layers, {model.layout['dtype']}, {model.path} path")
-
-    return tr.LazyModel(name, edits=applied, on_load=announce, **model_options(args))
+    return tr.LazyModel(name, edits=applied, **model_options(args))
 
 
 def read(args: Namespace, reader: Callable[..., list]) -> list:

@@ -25,7 +25,7 @@ class Base:
     @classmethod
     def of(cls, model: Model) -> Base:
         with model.changed(None):
-            # A sandbox can't read weights, which is not worth a job to find out.
+            # Only a sandbox lacks gradients. It can't read weights either, which is not worth a job to find out.
             values = model.call(sketch) if model.has_gradients else {}
         return cls(model.base_name, model.revision, model.layout["dtype"], values)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trace_remote.editing.scoring import continuation, greedy_text
+from trace_remote.editing.scoring import continuation
 from trace_remote.editing.texts import remembered
 from trace_remote.engine.texts import score_texts
 from trace_remote.facts.bundled import neutral_text
@@ -36,7 +36,7 @@ def misses(model: Model, requests: Sequence[EditRequest]) -> dict[EditRequest, s
     """The requests whose new object greedy decoding does not give, each with what it gives."""
     texts = [continuation(model, request.prompt, request.object) for request in requests]
     return {
-        request: f"the model says {greedy_text(model, wanted, likeliest)!r}"
+        request: f"the model says {model.tokens.greedy_text(wanted, likeliest).strip()!r}"
         for request, (_, wanted), (_, likeliest) in zip(requests, texts, model.compute(score_texts, texts), strict=True)
         if likeliest != wanted
     }

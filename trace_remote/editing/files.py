@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from trace_remote.editing.base import Base
 from trace_remote.engine.changes import Changes
-from trace_remote.errors import TraceError, first_line
+from trace_remote.errors import TraceError, first_line, require_known_format
 from trace_remote.writing import replacing
 
 FORMAT = "trace-remote edit"
@@ -51,14 +51,12 @@ def require_replaceable(path: Path) -> None:
 def read(path: Path) -> tuple[Changes, Base, list[dict[str, Any]]]:
     metadata = _metadata(path)
     try:
-        version = int(metadata["format_version"])
-        if version <= FORMAT_VERSION:
-            return _content(metadata, safetensors.torch.load(path.read_bytes()))
+        require_known_format(int(metadata["format_version"]), FORMAT_VERSION, path)
+        return _content(metadata, safetensors.torch.load(path.read_bytes()))
+    except TraceError:
+        raise
     except (KeyError, ValueError) as error:
         raise TraceError(f"{path} is damaged: copy it again, or make the edit again.") from error
-    raise TraceError(
-        f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}: upgrade trace-remote."
-    )
 
 
 def _metadata(path: Path) -> dict[str, str]:

@@ -22,13 +22,6 @@ def continuation(model: Model, prompt: str, answer: str) -> Continuation:
     return encoding.prompt, encoding.object
 
 
-def greedy_text(model: Model, wanted: list[int], likeliest: list[int]) -> str:
-    """What greedy decoding says. Teacher forcing agrees with it up to and including the first wrong token."""
-    right = next((index for index, token in enumerate(likeliest) if token != wanted[index]), len(wanted))
-    anchor = model.tokens.plain("a")[-1:]
-    return model.tokens.continuation(anchor, anchor + likeliest[: right + 1]).strip()
-
-
 def questions(request: EditRequest) -> list[tuple[str, str]]:
     """Its prompt, paraphrases and neighbours, each with the answer that the new object competes with."""
     return [*((prompt, request.old) for prompt in (request.prompt, *request.paraphrases)), *request.neighbours]
@@ -67,7 +60,7 @@ def score_requests(model: Model, requests: Sequence[EditRequest]) -> list[Record
                 "nll_neighbour": _at_least_one(nll[len(own) :]),
                 "exact_rewrite": exact[0],
                 "exact_paraphrase": _at_least_one(exact[1:]),
-                "greedy": greedy_text(model, texts[own[0]][1], scores[own[0]][1]),
+                "greedy": model.tokens.greedy_text(texts[own[0]][1], scores[own[0]][1]).strip(),
             }
         )
     return records

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trace_remote.cache import cache_folder
+from trace_remote.cache import cache_folder, cached_json
 from trace_remote.engine.sampling import Sample, sample_texts
 from trace_remote.facts.fact import content_id
-from trace_remote.writing import replacing
 
 if TYPE_CHECKING:
     from trace_remote.engine.model import Model
@@ -30,15 +28,12 @@ def model_cache(model: Model) -> Path:
 
 def remembered(model: Model, name: str, compute: Callable[[], Any]) -> Any:
     """Plain data about the unedited model, computed once."""
-    path = model_cache(model) / f"{name}.json"
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+
+    def unedited() -> Any:
         with model.changed(None):
-            value = compute()
-    with replacing(path) as scratch:
-        scratch.write_text(json.dumps(value))
-    return value
+            return compute()
+
+    return cached_json(model_cache(model) / f"{name}.json", unedited)
 
 
 def _sample(model: Model, lengths: list[int], top_k: int) -> list[list[int]]:

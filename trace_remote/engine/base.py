@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Base(TypedDict):
     """Each tensor is a *record*: (run * case * position, width) with the clean run first; the vectors; and zeros.
 
-    The modules' records end after the clean run, unless some patch copies from a corrupted one.
+    Those of `attn`, `mlp` and `heads` end after the clean run, unless some patch copies from a corrupted one.
     """
 
     ids: torch.Tensor

@@ -22,7 +22,8 @@ def fit_budget(
     `halvings` is how often memory has run out.
     """
     state = layout["width"] * getattr(torch, layout["dtype"]).itemsize
-    # A block holds some forty states' worth of values for each token; a base run keeps three for each layer.
+    # A block holds some forty states' worth of values for each token; a base run keeps three for each layer,
+    # and `run_job` allows for the rest.
     block = free_bytes * 0.4 / (40 * state)
     base = min(block, free_bytes * 0.25 / (3 * len(layout["hidden"]) * state))
     head = free_bytes * 0.15 / (6 * layout["vocabulary"])

@@ -16,7 +16,7 @@ from trace_remote.engine.base import look_up, run_base
 from trace_remote.engine.branches import states_at_birth, tabulate, take
 from trace_remote.engine.packed import run_packed
 from trace_remote.engine.plain import run_plain
-from trace_remote.engine.readout import read_out
+from trace_remote.engine.readout import read_out_in_batches
 from trace_remote.engine.schedule import schedule
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Budget(TypedDict):
     narrow_below: float
     """See `run_packed`."""
     narrow_attention: bool
-    """Whether attention's products are narrowed too, for which the base runs must keep twice as much."""
+    """Whether attention's products are narrowed too, for which base runs keep up to three more states a layer."""
 
 
 def run_job(model: Any, layout: Layout, budget: Budget, path: Path, cases: list[Case]) -> list[Answer]:
@@ -100,27 +100,20 @@ def final_states(model: Any, layout: Layout, path: Path, budget: Budget, base: B
 def _run_group(model: Any, layout: Layout, path: Path, budget: Budget, cases: list[Case]) -> list[Answer]:
     layers, samples, top_k = len(layout["hidden"]), cases[0]["samples"], cases[0]["top_k"]
     table, where = tabulate(cases, layers)
-    base = run_base(model, layout, cases, table, budget["narrow_attention"])
+    fits = (1 + samples) * table["span"] <= 2 * budget["base"]  # one case alone may exceed any budget
+    base = run_base(model, layout, cases, table, budget["narrow_attention"] and fits)
     cut = passes(table, layers, path.startswith("packed"), budget["block"] // samples)
     order = np.concatenate(cut)
     scored = [_scored_tokens(case) for case in cases]
-    targets = torch.cat([scored[index] for index in table["case"][order]])
 
-    # States wait until there are enough for an efficient call of the head, and no longer.
-    waiting: list[torch.Tensor] = []
-    scores = []
-    done = 0
-    for rows in cut:
-        states = final_states(model, layout, path, budget, base, take(table, rows))
-        waiting.append(states.transpose(0, 1).flatten(0, 1).to(base["hidden"][-1].device))
-        count = sum(len(states) for states in waiting)
-        if count >= budget["head"] // 2 or rows is cut[-1]:
-            for batch in torch.cat(waiting).chunk(-(-count // budget["head"])):
-                scores.append(read_out(model, layout, batch, targets[done : done + len(batch)], top_k))
-                done += len(batch)
-            waiting = []
-    log_p = torch.cat([score[0] for score in scores]).view(-1, samples, 2).cpu()
-    top = torch.cat([score[1] for score in scores])[::samples].cpu()
+    def pieces() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        for rows in cut:
+            states = final_states(model, layout, path, budget, base, take(table, rows))
+            targets = torch.cat([scored[index] for index in table["case"][rows]])
+            yield states.transpose(0, 1).flatten(0, 1).to(base["hidden"][-1].device), targets
+
+    log_p, top = read_out_in_batches(model, layout, pieces(), top_k, budget["head"])
+    log_p, top = log_p.view(-1, samples, 2), top[::samples]
 
     reads = table["is_read"].sum(1)[order]
     first_read = np.empty_like(order)

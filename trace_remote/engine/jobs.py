@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trace_remote.engine.server import Deployment, Server, UnreachableError
-from trace_remote.errors import TraceError
+from trace_remote.engine.server import Deployment, Server
+from trace_remote.errors import TraceError, UnreachableError
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path as FilePath
 from typing import Any, TypeVar, get_args
@@ -69,6 +69,11 @@ class Model(ABC):
     @property
     def tokenizer(self) -> Any:
         return self.tokens.tokenizer
+
+    @property
+    def splitting(self) -> list[int]:
+        """How its tokenizer splits a fixed text. A run must not mix two ways."""
+        return self.tokens.splitting
 
     def projections(self) -> dict[str, Any]:
         """The modules whose matrices can be edited, by their paths."""
@@ -181,31 +186,3 @@ def _remedy(problem: str, path: str | None) -> str:
         "Only blocks that add attention and an MLP to their input are supported; if these do, name the modules with "
         "modules={'attn': ..., 'mlp': ...} (--module attn=PATH)."
     )
-
-
-def work(case: Case, layers: int) -> int:
-    """About how many tokens the case sends through a block, for sizing jobs."""
-    end = case["reads"][-1] + 1
-    total = 2 * end * layers
-    for _, patches in case["branches"]:
-        start = min((patch[1] for patch in patches), default=end)
-        total += max(end - start, 0) * (layers - min((patch[2] for patch in patches), default=layers)) + 4
-    return total * case["samples"]
-
-
-def batches(
-    labels: Iterable[str], plan: Callable[[str], Case], layers: int, most_work: Callable[[], float], most_cases: int
-) -> Iterator[dict[str, Case]]:
-    """Cut cases into jobs. `most_work` is asked anew for each, so that it can follow the measured speed."""
-    job: dict[str, Case] = {}
-    total = 0
-    for label in labels:
-        case = plan(label)
-        cost = work(case, layers)
-        if job and (total + cost > most_work() or len(job) == most_cases):
-            yield job
-            job, total = {}, 0
-        job[label] = case
-        total += cost
-    if job:
-        yield job

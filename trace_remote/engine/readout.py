@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import nnsight
@@ -10,7 +11,26 @@ import torch
 from trace_remote.models.sites import claim, skip_blocks
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from trace_remote.models.layout import Layout
+
+
+def read_out_in_batches(
+    model: Any, layout: Layout, pieces: Iterable[tuple[torch.Tensor, torch.Tensor]], top_k: int, most: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`read_out` of all the pieces of states and targets, on the CPU. They wait until they fill half of a batch."""
+    waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
+    scores = []
+    for piece in itertools.chain(pieces, [None]):
+        waiting += [piece] if piece else []
+        count = sum(len(states) for states, _ in waiting)
+        if count and (count >= most // 2 or piece is None):
+            states, targets = (torch.cat(own).chunk(-(-count // most)) for own in zip(*waiting, strict=True))
+            scores += [read_out(model, layout, *batch, top_k) for batch in zip(states, targets, strict=True)]
+            waiting = []
+    log_p, top = (torch.cat(own).cpu() for own in zip(*scores, strict=True))
+    return log_p, top
 
 
 def read_out(

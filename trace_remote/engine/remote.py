@@ -13,13 +13,14 @@ import torch
 from nnsight.schema.request import RequestModel
 from nnsight.tracing.backend import Backend
 
+from trace_remote.engine.batching import batches
 from trace_remote.engine.branches import Answer, Case
 from trace_remote.engine.budget import CPU_WORKING_BYTES, fit_budget, is_out_of_memory
 from trace_remote.engine.changes import Changes
 from trace_remote.engine.host import nothing, with_host
 from trace_remote.engine.job import Budget, run_job
 from trace_remote.engine.jobs import Job, Jobs
-from trace_remote.engine.model import Model, Result, batches
+from trace_remote.engine.model import Model, Result
 from trace_remote.engine.server import Deployment, Server
 from trace_remote.errors import TraceError
 from trace_remote.models.loading import Checkpoint
@@ -167,7 +168,7 @@ class RemoteModel(Model):
                 yield done
             wanted -= done.keys()
             parts = {label: own for label, own in parts.items() if label in wanted}
-            # Only now has the caller stored them.
+            # Only now has the caller had the chance to store them.
             for job in [job for job in collected if not any(label in wanted for label, _, _ in job.content)]:
                 jobs.forget(job)
                 collected.remove(job)

@@ -17,13 +17,9 @@ import torch
 import zstandard
 from nnsight import CONFIG
 
-from trace_remote.errors import TraceError, first_line
+from trace_remote.errors import TraceError, UnreachableError, first_line
 
 TIMEOUT = httpx.Timeout(10, read=120)
-
-
-class UnreachableError(TraceError):
-    """It may work again in a moment."""
 
 
 @dataclass(frozen=True)

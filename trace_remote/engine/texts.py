@@ -8,11 +8,11 @@ import nnsight
 import torch
 
 from trace_remote.engine.changes import apply_changes
-from trace_remote.engine.readout import read_out
+from trace_remote.engine.readout import read_out_in_batches
 from trace_remote.models.sites import module_at, skip_head, tensor_of
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Iterable, Iterator, Sequence
 
     from trace_remote.engine.job import Budget
     from trace_remote.models.layout import Layout
@@ -60,24 +60,19 @@ def score_texts(
         for position, token in enumerate(scored, len(given) - 1):
             wanted[row_of[text]].setdefault(position, {})[token] = None
 
-    found = {}
-    waiting, places = [], []
     batches = list(batches_by_length([len(row) for row in rows], budget["block"]))
+    places = [(row, position) for batch in batches for row in batch for position in wanted[row]]
+    targets = padded([list(wanted[row][position]) for row, position in places])
+    sizes = [sum(len(wanted[row]) for row in batch) for batch in batches]
+    states = (_final_states(model, layout, [(rows[row], wanted[row]) for row in batch]) for batch in batches)
     with torch.no_grad():
-        for batch in batches:
-            reads = [(index, position) for index, row in enumerate(batch) for position in wanted[row]]
-            with model.trace(input_ids=padded([rows[row] for row in batch]), use_cache=False):
-                states = nnsight.save(_final_states(model, layout, torch.tensor(reads)))
-            waiting.append(states)
-            places += [(batch[index], position) for index, position in reads]
-            if len(places) >= budget["head"] // 2 or batch is batches[-1]:
-                for states in torch.cat(waiting).chunk(-(-len(places) // budget["head"])):
-                    own, places = places[: len(states)], places[len(states) :]
-                    tokens = [list(wanted[row][position]) for row, position in own]
-                    log_p, top = read_out(model, layout, states, padded(tokens), 1)
-                    for place, asked, values, (best,) in zip(own, tokens, log_p.tolist(), top.tolist(), strict=True):
-                        found[place] = (dict(zip(asked, values, strict=False)), best)
-                waiting = []
+        log_p, top = read_out_in_batches(
+            model, layout, zip(states, targets.split(sizes), strict=True), 1, budget["head"]
+        )
+    found = {
+        (row, position): (dict(zip(wanted[row][position], values, strict=False)), best)
+        for (row, position), values, (best,) in zip(places, log_p.tolist(), top.tolist(), strict=True)
+    }
     answers = []
     for text, (given, scored) in zip(texts, continuations, strict=True):
         read = [(*found[row_of[text], position], token) for position, token in enumerate(scored, len(given) - 1)]
@@ -85,8 +80,11 @@ def score_texts(
     return answers
 
 
-def _final_states(model: Any, layout: Layout, reads: torch.Tensor) -> torch.Tensor:
-    apply_changes(model, layout)
-    states = tensor_of(module_at(model, layout["hidden"][-1]).output)[reads[:, 0], reads[:, 1]]
-    skip_head(model, layout)
+def _final_states(model: Any, layout: Layout, rows: list[tuple[Sequence[int], Iterable[int]]]) -> torch.Tensor:
+    """Of rows of tokens, each at its own positions."""
+    reads = torch.tensor([(index, position) for index, (_, positions) in enumerate(rows) for position in positions])
+    with model.trace(input_ids=padded([ids for ids, _ in rows]), use_cache=False):
+        apply_changes(model, layout)
+        states = nnsight.save(tensor_of(module_at(model, layout["hidden"][-1]).output)[reads[:, 0], reads[:, 1]])
+        skip_head(model, layout)
     return states

@@ -58,7 +58,7 @@ def _choose_path(model: Any, layout: Layout, ids: list[int], paths: list[Path], 
     layers = len(layout["hidden"])
     cases = [_trial(ids, layers)]
     table, _ = tabulate(cases, layers)
-    base = run_base(model, layout, cases, table, attn_inputs=True)
+    base = run_base(model, layout, cases, table, attn_inputs=False)
     truth = final_states(model, layout, "full", _BUDGET, base, table)[0].float()
     if not _head_is_reachable(model, layout, ids, base):
         return "its logits don't follow from the last block's output alone"
@@ -67,7 +67,7 @@ def _choose_path(model: Any, layout: Layout, ids: list[int], paths: list[Path], 
     reason = ""
     for path in paths:
         try:
-            wrong = not (_try_path(model, layout, path, base, table, gap).float() - truth).norm() <= allowed
+            wrong = not (_try_path(model, layout, path, cases, table, gap).float() - truth).norm() <= allowed
             problem = f"a trial of the {path} path gave other numbers" if wrong else ""
         except Exception as error:  # whatever a block raises on rows that it was not written for
             problem = first_line(error)
@@ -95,7 +95,8 @@ def _trial(ids: list[int], layers: int) -> Case:
     }
 
 
-def _try_path(model: Any, layout: Layout, path: Path, base: Base, table: Table, gap: int) -> torch.Tensor:
+def _try_path(model: Any, layout: Layout, path: Path, cases: list[Case], table: Table, gap: int) -> torch.Tensor:
+    base = run_base(model, layout, cases, table, attn_inputs=path == "packed")
     layers, rows = len(layout["hidden"]), np.arange(len(table["case"]))
     if not path.startswith("packed"):
         return torch.cat(

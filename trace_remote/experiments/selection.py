@@ -24,8 +24,7 @@ class Selection(Experiment):
         return {**scoring_case(encoding, [CLEAN]), "top_k": 1}
 
     def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
-        # Teacher forcing and greedy decoding agree up to and including the first wrong token.
         greedy = answer["top"][0, :, 0].tolist()
-        wrong = next((index for index, token in enumerate(greedy) if token != encoding.object[index]), None)
-        reason = "" if wrong is None else f"the model says {''.join(model.tokens.texts(greedy[: wrong + 1]))!r}"
+        said = model.tokens.greedy_text(encoding.object, greedy)
+        reason = "" if greedy == encoding.object else f"the model says {said!r}"
         return {"p_clean": answer["p"].numpy()[0], "skipped": reason}

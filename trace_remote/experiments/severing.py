@@ -42,7 +42,7 @@ class Severing(Experiment):
         return {"layers": "all" if self.layers is None else sorted(set(map(int, self.layers))), **self.noise.settings()}
 
     def prepare(self, model: Model, weights: str) -> dict[str, Any]:
-        if self.layers == ():
+        if self.layers is not None and not len(self.layers):
             raise TraceError("There is no layer to sever: name at least one, or leave layers unset for all.")
         for layer in self.layers or ():
             require_count(f"A layer to sever in {model.name}", layer, model.layers - 1, least=0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -89,8 +90,7 @@ class NoiseVariation(Experiment):
         return [CLEAN, CORRUPTED, *restored, *unsevered, *severed]
 
     def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
-        others = zip(range(self.noise.samples), self._others(model, fact, encoding), strict=False)
-        rivals = [rival for _, (_, rival) in others]
+        rivals = [rival for _, rival in islice(self._others(model, fact, encoding), self.noise.samples)]
         case = self.noise.case(fact, encoding, prepared["noise_std"], self._branches(model, encoding))
         return {**case, "rivals": rivals}
 
@@ -129,7 +129,7 @@ class SwapVariation(NoiseVariation):
             return own.prompt[: own.subject_start], own.prompt[own.subject_end :], own.subject_end
 
         fitting = (pair for pair in self._others(model, fact, encoding) if frame(pair[0]) == frame(encoding))
-        donors = [pair for _, pair in zip(range(SWAPS), fitting, strict=False)]
+        donors = list(islice(fitting, SWAPS))
         subjects = [swapped.prompt[start:end] for swapped, _ in donors]
         return {
             **scoring_case(encoding, self._branches(model, encoding) if donors else [CLEAN]),

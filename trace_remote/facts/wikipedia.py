@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import re
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import requests
 
-from trace_remote.cache import cache_folder
+from trace_remote.cache import cache_folder, cached_json
 from trace_remote.errors import UnreachableError, first_line
 from trace_remote.facts import web
 from trace_remote.facts.fact import content_id
 from trace_remote.facts.ranking import Paragraph
-from trace_remote.writing import replacing
 
 log = logging.getLogger(__name__)
 
 API = "https://en.wikipedia.org/w/api.php"
 PAGES = 40
+MOST_REQUESTS = 40
 MOST_EXTRACTS = 20
 """The API's limit for introductions. It gives one whole article at a time."""
 MOST_QUERY_CHARACTERS = 250
@@ -38,13 +38,7 @@ def search(subjects: Sequence[str]) -> Iterator[tuple[str, list[Paragraph]]]:
         log.info("Looking up %d subjects at %s; the paragraphs are cached.", missing, api)
     with web.session() as session:
         for subject, path in paths.items():
-            try:
-                paragraphs = json.loads(path.read_bytes())
-            except (OSError, ValueError):
-                paragraphs = _paragraphs(session, api, subject)
-                with replacing(path) as scratch:
-                    scratch.write_text(json.dumps(paragraphs))
-            yield subject, paragraphs
+            yield subject, cached_json(path, partial(_paragraphs, session, api, subject))
 
 
 def _paragraphs(session: requests.Session, api: str, subject: str) -> list[Paragraph]:
@@ -67,7 +61,7 @@ def _pages(session: requests.Session, api: str, query: dict[str, Any]) -> list[d
     """Follow `continue`. A page's extract can come in a later reply than the page, until its batch is complete."""
     pages: dict[int, dict[str, Any]] = {}
     position: dict[str, Any] = {}
-    for _ in range(PAGES):
+    for _ in range(MOST_REQUESTS):
         reply = _ask(session, api, {"prop": "extracts", "explaintext": 1, **query, **position})
         for page in reply.get("query", {}).get("pages", []):
             pages.setdefault(page["pageid"], {}).update(page)

@@ -19,6 +19,7 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 
 from trace_remote.errors import TraceError, first_line
+from trace_remote.quiet import quiet_transformers
 
 DTYPES = ("float32", "bfloat16", "float16")
 QUANTIZATIONS = ("nf4", "int8")
@@ -105,10 +106,9 @@ class Checkpoint:
     @contextmanager
     def explained(self) -> Iterator[None]:
         """Load quietly, and turn the libraries' errors into one line."""
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()
         try:
-            yield
+            with quiet_transformers():
+                yield
         except TraceError:
             raise
         except torch.OutOfMemoryError as error:
@@ -118,8 +118,6 @@ class Checkpoint:
             ) from error
         except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
             raise TraceError(f"Can't load {self.name}: {_diagnose(error)}") from error
-        finally:
-            transformers.logging.set_verbosity(verbosity)
 
 
 def _diagnose(error: BaseException) -> str:

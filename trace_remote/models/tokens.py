@@ -12,6 +12,8 @@ from typing import Any
 from trace_remote.errors import TraceError
 from trace_remote.models.chat import Chat
 
+_PROBE = "Łódź's McDonald  opened in 1,984 (naïve ﬁnds, 東京).\n The Eiffel Tower is located in downtown Paris "
+
 
 @dataclass(frozen=True)
 class Encoding:
@@ -57,6 +59,11 @@ class Tokens:
     def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
 
+    @cached_property
+    def splitting(self) -> list[int]:
+        """Tells apart tokenizers with one vocabulary, such as those with and without `add_prefix_space`."""
+        return self.plain(_PROBE)
+
     def plain(self, text: str) -> list[int]:
         """The ids of `text`, with no special token added."""
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -94,6 +101,13 @@ class Tokens:
     def continuation(self, start: list[int], ids: list[int]) -> str:
         """The text that `ids` add to the `start` that they begin with."""
         return self.text(ids)[len(self.text(start)) :]
+
+    def greedy_text(self, wanted: list[int], likeliest: list[int]) -> str:
+        """What greedy decoding says. Teacher forcing agrees with it up to and including the first wrong token."""
+        right = next((index for index, token in enumerate(likeliest) if token != wanted[index]), len(wanted))
+        anchor = self.plain("a")[-1:]
+        ids = anchor + likeliest[: right + 1]
+        return self.continuation(anchor, ids) or "".join(self.texts(ids[1:]))
 
     def texts(self, ids: Iterable[int]) -> list[str]:
         """Each token as text, with its leading space."""

@@ -10,7 +10,8 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from trace_remote.report.figures import COLOURS, NAMES, ROLE_NAMES, new_figure, own_layers
+from trace_remote.report.figures import COLOURS, ROLE_NAMES, new_figure, own_layers
+from trace_remote.report.tables import NAMES
 
 EXPERIMENT_STYLES = {"restoration": ("#000000", "o"), "severing": ("#009e73", "s"), "knockout": ("#cc79a7", "^")}
 COLUMNS = 3

@@ -13,9 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from trace_remote.report.tables import SCORE_NAMES, with_interval
+from trace_remote.report.tables import NAMES, SCORE_NAMES, drop_rate_rows
 
-NAMES = {"hidden": "Hidden state", "attn": "Attention", "mlp": "MLP"}
 COLOURS = {"none": "#8a8a8a", "attn": "#d55e00", "mlp": "#0072b2"}  # Okabe and Ito's, for colour-blind readers
 ROLE_NAMES = {
     "before_subject": "Before the subject",
@@ -143,19 +142,6 @@ def edit_score_bars(scores: xr.Dataset) -> Figure:
         axes.set_yticks(rows, [model.replace(" + ", "\n+ ", 1) for model in scores.model.values], parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
     return figure
-
-
-def drop_rate_rows(rates: xr.Dataset) -> list[list[str]]:
-    """`analysis.drop_rate` as text, its header first."""
-
-    rows = [["Model", "Severed", "Peak layer", "Drop, all layers (%)", "Drop, peak layer alone (%)"]]
-    for model in rates.model.values:
-        for module in rates.module.values:
-            own = rates.sel(model=model, module=module)
-            cells = [own.sel(severed=severed) for severed in own.severed.values]
-            drops = [with_interval(cell.drop_rate, cell.low, cell.high) for cell in cells]
-            rows.append([str(model), NAMES[module], f"{float(own.peak_layer):.0f}", *drops])
-    return rows
 
 
 def drop_rate_table(rates: xr.Dataset) -> Figure:

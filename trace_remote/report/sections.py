@@ -44,7 +44,7 @@ def sections(
         )
         if "restoration" in datasets and (both := [model for model in severing.model.values if model in aie.model]):
             rates = analysis.drop_rate(aie, severing.sel(model=both))
-            content["drop_rates"] = figures.drop_rate_rows(rates)
+            content["drop_rates"] = tables.drop_rate_rows(rates)
             content["drop_figure"] = gallery.add("drop-rate", figures.drop_rate_table(rates))
     if "knockout" in datasets:
         content["knockout"] = _knockout_section(datasets["knockout"], gallery, corpus, k, threshold)
@@ -128,7 +128,8 @@ def _edits_section(evaluation: xr.Dataset, gallery: Gallery, corpus: Any) -> dic
         title = f"{own.text.item()} {own.old.values[0]} → {own.object.item()}"
         requests.append((title, any(own.failed.values), [["Model", "Greedy", "Failed", "Generated"], *rows]))
     figure = gallery.add("edits", figures.edit_score_bars(scores))
-    return {"figure": figure, "scores": list(zip(*tables.edit_score_rows(scores), strict=True)), "requests": requests}
+    table = tables.edit_score_rows(scores)
+    return {"figure": figure, "rows": table, "scores": list(zip(*table, strict=True)), "requests": requests}
 
 
 def _knockout_section(knockout: xr.Dataset, gallery: Gallery, corpus: Any, k: int, threshold: float) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import SupportsFloat
 
 import xarray as xr
 
+NAMES = {"hidden": "Hidden state", "attn": "Attention", "mlp": "MLP"}
 SCORE_NAMES = {
     "S": "S, overall",
     "ES": "ES, efficacy",
@@ -28,6 +29,18 @@ def with_interval(value: SupportsFloat, low: SupportsFloat, high: SupportsFloat,
         return "n/a"
     bounds = "" if math.isnan(float(low)) else f"  [{float(low):z.{digits}f}, {float(high):z.{digits}f}]"
     return f"{float(value):z.{digits}f}{bounds}"
+
+
+def drop_rate_rows(rates: xr.Dataset) -> list[list[str]]:
+    """`analysis.drop_rate` as text, its header first."""
+    rows = [["Model", "Severed", "Peak layer", "Drop, all layers (%)", "Drop, peak layer alone (%)"]]
+    for model in rates.model.values:
+        for module in rates.module.values:
+            own = rates.sel(model=model, module=module)
+            cells = [own.sel(severed=severed) for severed in own.severed.values]
+            drops = [with_interval(cell.drop_rate, cell.low, cell.high) for cell in cells]
+            rows.append([str(model), NAMES[module], f"{float(own.peak_layer):.0f}", *drops])
+    return rows
 
 
 def edit_score_rows(scores: xr.Dataset) -> list[list[str]]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import CLEAN, encode, scoring_case
+from trace_remote.experiments.experiment import encode
 from trace_remote.experiments.selection import Selection
 from trace_remote.facts.fact import Fact
 from trace_remote.runs.runner import Progress, Runner, StorePath, distinct, no_progress
@@ -19,7 +19,6 @@ from trace_remote.store.catalog import Store
 from trace_remote.store.schema import Record
 
 if TYPE_CHECKING:
-    from trace_remote.engine.branches import Case
     from trace_remote.engine.model import Model
 
 log = logging.getLogger(__name__)
@@ -67,7 +66,7 @@ def choose(model: Model, facts: Iterable[Fact], wanted: int, store: StorePath, p
     require_count("n", wanted, 10**9)
     runner = Runner(model, Selection(), store)
     reasons: dict[str, str] = {}
-    if runner.run and runner.run.begin() and (stored := runner.run.dataset()) is not None:
+    if runner.run and runner.begin() and (stored := runner.run.dataset()) is not None:
         reasons = dict(zip(stored.prompt.values, stored.skipped.values[0], strict=True))
 
     chosen = KnownFacts()
@@ -117,28 +116,3 @@ def _examine(runner: Runner, facts: dict[str, Fact]) -> Iterator[dict[str, Recor
     if records:
         yield records
     yield from runner.measure({label: fact for label, fact in facts.items() if label not in records})
-
-
-def own_answer(model: Model, prompt: str, subject: str) -> Fact:
-    """The fact whose object is the model's own next token, or as many as it takes to have some text."""
-    probe = Fact(prompt, subject, "?")
-    encoding = model.tokens.encode(probe.prompt, len(probe.prompt), probe.subject_span)
-    answer: list[int] = []
-
-    def plan(_: str) -> Case:
-        ids = encoding.prompt + answer
-        return {**scoring_case(encoding, [CLEAN]), "ids": ids, "reads": [len(ids) - 1], "targets": [0], "top_k": 1}
-
-    for _ in range(4):
-        (found,) = model.answer([""], plan, None)
-        answer.append(int(found[""]["top"]))
-        text = model.tokenizer.decode(answer)
-        if text.strip() and "\ufffd" not in text:
-            fact = Fact(probe.prompt, subject, text, subject_at=probe.subject_at)
-            if encode(model, fact).object == answer:
-                return fact
-            break
-    raise TraceError(
-        f"{model.name} goes on with {text!r}, which is not a next word: name the object to trace (--object), or "
-        "end the prompt just before it."
-    )

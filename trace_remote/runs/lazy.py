@@ -6,9 +6,10 @@ Runs are filed under the weights' checksum. The cache remembers which one a chec
 from __future__ import annotations
 
 import json
+import logging
 import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from trace_remote.editing.edit import Edit
     from trace_remote.engine.model import Model
 
+log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
@@ -35,8 +37,8 @@ class _Remembered:
 
     steady = nullcontext
 
-    def __init__(self, name: str, identity: dict[str, Any]) -> None:
-        self.name = name
+    def __init__(self, name: str, identity: dict[str, Any], splitting: list[int]) -> None:
+        self.name, self.splitting = name, splitting
         self.identity = lambda: identity
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -49,7 +51,6 @@ class LazyModel:
     Args:
         model: A name on the Hugging Face Hub, or a folder.
         edits: Applied once it has been loaded.
-        on_load: Called with the model then.
         options: Those of `load`.
     """
 
@@ -57,12 +58,11 @@ class LazyModel:
         self,
         model: str | os.PathLike,
         *,
-        edits: Sequence[Edit] = (),
-        on_load: Callable[[Model], None] = lambda model: None,
+        edits: Iterable[Edit] = (),
         **options: Any,
     ) -> None:
         self.name = os.fspath(model)
-        self._edits, self._on_load, self._options = edits, on_load, options
+        self._edits, self._options = tuple(edits), options
 
     def load(self) -> Model:
         from trace_remote.engine.loading import load
@@ -70,7 +70,7 @@ class LazyModel:
         model = load(self.name, **self._options)
         for edit in self._edits:
             edit.apply(model)
-        self._on_load(model)
+        log.info("%s: %d layers, %s, %s path", model.name, model.layers, model.layout["dtype"], model.path)
         return model
 
     def use(self, work: Callable[[Model], Result]) -> Result:
@@ -86,7 +86,7 @@ class LazyModel:
         with model.steady():
             if self._state() == state:
                 with suppress(TraceError), replacing(note) as scratch:  # a study needs no cache
-                    scratch.write_text(json.dumps({"name": model.name, "identity": model.identity()}))
+                    scratch.write_text(json.dumps([model.name, model.identity(), model.splitting]))
             return work(model)
 
     def _state(self) -> list[Any] | None:
@@ -106,7 +106,7 @@ def with_model(model: Model | LazyModel, work: Callable[[Model], Result]) -> Res
 
 def _read(note: Path) -> _Remembered | None:
     try:
-        return _Remembered(**json.loads(note.read_bytes()))
+        return _Remembered(*json.loads(note.read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
 

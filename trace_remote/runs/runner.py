@@ -100,10 +100,14 @@ class Runner:
         model = {"model": self.label, "n_layers": self.model.layers, "metadata": json.dumps(metadata)}
         return assemble(records, self.experiment.dims, model, attrs, self.experiment.labels())
 
+    def begin(self) -> set[str]:
+        """The ids of the facts that are stored."""
+        return self.run.begin(self.model.splitting) if self.run else set()
+
     def complete(self, facts: dict[str, Fact], progress: Progress) -> Store:
         """Compute and store the facts that the store lacks."""
         assert self.run is not None
-        done = self.run.begin()
+        done = self.begin()
         for records in self._with_progress(facts, done, progress):
             self.run.add(self.dataset(records))
         self.run.compact()

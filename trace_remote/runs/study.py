@@ -17,6 +17,7 @@ from trace_remote.facts.fact import Fact
 from trace_remote.runs.known import KnownFacts, known
 from trace_remote.runs.lazy import LazyModel, with_model
 from trace_remote.runs.runner import Progress, Runner, distinct, no_progress
+from trace_remote.settings import require_count
 from trace_remote.store.catalog import Store
 
 if TYPE_CHECKING:
@@ -31,6 +32,10 @@ class Shard:
 
     index: int = 0
     count: int = 1
+
+    def __post_init__(self) -> None:
+        require_count("The number of shards", self.count, 10**6)
+        require_count("The shard's index", self.index, self.count - 1, least=0)
 
     @classmethod
     def parse(cls, text: str | None) -> Shard:
@@ -62,7 +67,7 @@ def study(
     progress: Progress = no_progress,
 ) -> Study:
     """Run the paper's three experiments, or others, on the first `n` facts that the model knows."""
-    own, candidates = shard or Shard.parse(None), list(distinct(facts).values())
+    own, candidates, experiments = shard or Shard.parse(None), list(distinct(facts).values()), tuple(experiments)
 
     def run_all(model: Model) -> Study:
         with model.steady():

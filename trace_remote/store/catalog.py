@@ -36,7 +36,11 @@ class Store(Mapping[str, "xr.Dataset"]):
         return any(run.experiment == experiment for run in self._facts)
 
     def __or__(self, other: Store) -> Store:
-        return Store(self._facts | other._facts)
+        joined = dict(self._facts)
+        for run, ids in other._facts.items():
+            own = joined.get(run, ())
+            joined[run] = None if own is None or ids is None else {*own, *ids}
+        return Store(joined)
 
     def __repr__(self) -> str:
         return f"<Store of {', '.join(self) or 'nothing'}: {len(self._facts)} runs>"

@@ -74,7 +74,7 @@ def _decode(stored: xr.Dataset) -> xr.Dataset:
             variable.load(scheduler="synchronous")
     if "vocabulary" in dataset:
         vocabulary = dataset["vocabulary"].values
-        for name in _CODED:
+        for name in dataset.keys() & set(_CODED):
             dataset[name] = (dataset[name].dims, dataset[name].data.map_blocks(vocabulary.take, dtype=object))
         dataset = dataset.drop_vars("vocabulary")
     dataset.set_close(stored.close)

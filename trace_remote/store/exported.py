@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import netCDF4
 
-from trace_remote.errors import TraceError
+from trace_remote.errors import TraceError, require_known_format
 from trace_remote.store import files
 from trace_remote.store.run import Run
 
@@ -27,7 +27,7 @@ class ExportedRun(Run):
     def id(self) -> str:
         return self.group.rpartition("/")[2]
 
-    def fact_ids(self, repair: bool = False) -> set[str]:
+    def fact_ids(self) -> set[str]:
         return set(files.fact_ids(self.folder, self.group))
 
     def dataset(self) -> xr.Dataset:
@@ -39,7 +39,7 @@ class ExportedRun(Run):
 def exported_runs(path: Path) -> list[Run]:
     try:
         with netCDF4.Dataset(path) as root:
-            files.require_known_format(root.format_version, path)
+            require_known_format(root.format_version, files.FORMAT_VERSION, path)
             described = json.loads(root.runs)
     except (OSError, AttributeError) as error:
         raise TraceError(f"{path} is not a whole export: name a store's folder, or what `export` wrote.") from error

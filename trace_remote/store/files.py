@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import netCDF4
 
-from trace_remote.errors import TraceError
+from trace_remote.errors import TraceError, first_line, require_known_format
 
 FORMAT_VERSION = 1
 
@@ -20,25 +20,21 @@ class DamagedFileError(TraceError):
     pass
 
 
-def require_known_format(version: Any, path: Path) -> None:
-    if version > FORMAT_VERSION:
-        raise TraceError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}: upgrade trace-remote."
-        )
-
-
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, is_intact: bool = False) -> Iterator[None]:
+    """Tell damage, for which a file is set aside, from a failure of the system that may pass."""
     try:
         yield
     except (FileNotFoundError, TraceError):
         raise
     except (OSError, LookupError, ValueError, RuntimeError, AttributeError) as error:
+        if is_intact or (isinstance(error, OSError) and (error.errno or 0) > 0):  # netCDF's own codes are negative
+            raise TraceError(f"Can't read {path} ({first_line(error)}): mend that, and try again.") from error
         raise DamagedFileError(
             f"{path} is damaged: run the command that made it again, to recompute its facts."
         ) from error
@@ -46,10 +42,19 @@ def reading(path: Path) -> Iterator[None]:
 
 def fact_ids(path: Path, group: str | None = None) -> list[str]:
     """Those of a file, or of one of its groups, once its format and its checksum have passed."""
+    with reading(path):
+        status = path.stat()
+    return _fact_ids(path, group, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@functools.lru_cache(1024)
+def _fact_ids(path: Path, group: str | None, version: tuple[int, ...]) -> list[str]:
     named = None if group else re.fullmatch(r"\w+-([0-9a-f]{16})", path.stem)
-    with reading(path), netCDF4.Dataset(path) as file:
+    with reading(path):
+        is_intact = bool(named and named[1] == checksum(path))
+    with reading(path, is_intact), netCDF4.Dataset(path) as file:
         stored = file[group] if group else file
-        require_known_format(stored.format_version, path)
-        if named and named[1] != checksum(path):
+        require_known_format(stored.format_version, FORMAT_VERSION, path)
+        if named and not is_intact:
             raise ValueError("its checksum is wrong")
         return stored["prompt"][:].tolist()

@@ -12,17 +12,17 @@ import hashlib
 import json
 import logging
 import re
-import shutil
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from filelock import FileLock
 
+from trace_remote.errors import TraceError, require_known_format
 from trace_remote.store import files
-from trace_remote.writing import SCRATCH, replacing
+from trace_remote.writing import replacing
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -33,7 +33,6 @@ Content = TypeVar("Content")
 FACTS_PER_FILE = 500
 """Merging stops at about this size, so that it needs no more memory as a run grows."""
 MOST_PARTS = 32
-STALE_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -53,28 +52,29 @@ class Run:
 
     @classmethod
     def at(cls, folder: Path) -> Run:
-        path = folder / "run.json"
-        try:
-            description = json.loads(path.read_text(encoding="utf-8"))
-            files.require_known_format(description["format_version"], path)
-            return cls(folder, description["experiment"], description["model"], description["settings"])
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
-            raise files.DamagedFileError(f"{path} is damaged: run the command that made it again.") from error
+        description = _description(folder)
+        return cls(folder, description["experiment"], description["model"], description["settings"])
 
     @property
     def id(self) -> str:
         return self.folder.name.rpartition("-")[2]
 
-    def fact_ids(self, repair: bool = False) -> set[str]:
-        """Those that are stored. With `repair`, a damaged file is set aside and is no error."""
-        return {label for ids in self._read(files.fact_ids, repair).values() for label in ids}
+    def fact_ids(self) -> set[str]:
+        return set().union(*self._read(files.fact_ids, repair=False).values())
 
-    def begin(self) -> set[str]:
-        """Get ready to add facts, and return the ids of those that are already stored."""
-        done = self.fact_ids(repair=True)
+    def begin(self, splitting: list[int]) -> set[str]:
+        """Get ready to add facts whose tokenizer splits a fixed text so, and return the ids of the stored ones."""
+        done: set[str] = set().union(*self._read(files.fact_ids, repair=True).values())
+        with suppress(FileNotFoundError, files.DamagedFileError):
+            if done and _description(self.folder).get("splitting", splitting) != splitting:
+                raise TraceError(
+                    f"{self.model} has results in {self.folder} from a tokenizer that splits text differently: use "
+                    "another store, or load this one with a name= of its own."
+                )
         description = {"experiment": self.experiment, "model": self.model, "settings": self.settings}
         with replacing(self.folder / "run.json") as scratch:
-            scratch.write_text(json.dumps({"format_version": files.FORMAT_VERSION, **description}, indent=1))
+            content = {"format_version": files.FORMAT_VERSION, **description, "splitting": splitting}
+            scratch.write_text(json.dumps(content, indent=1))
         return done
 
     def add(self, part: xr.Dataset) -> None:
@@ -96,9 +96,6 @@ class Run:
             for group in groups:
                 if len(group) > 1 or any(path.name.startswith("part-") for path in group):
                     self._merge(group)
-            for scratch in self.folder.glob(f"{SCRATCH}*"):
-                if _age(scratch) > STALE_SECONDS:  # left by a killed process
-                    shutil.rmtree(scratch, ignore_errors=True)
 
     def _merge(self, paths: list[Path]) -> None:
         from trace_remote.store.encoding import read, write
@@ -130,6 +127,16 @@ class Run:
                     raise  # otherwise another process has just merged them
 
 
+def _description(folder: Path) -> dict[str, Any]:
+    path = folder / "run.json"
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        require_known_format(stored["format_version"], files.FORMAT_VERSION, path)
+        return stored | {name: stored[name] for name in ("experiment", "model", "settings")}
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
+        raise files.DamagedFileError(f"{path} is damaged: run the command that made it again.") from error
+
+
 def _read_part(read: Callable[[Path], Content], path: Path, repair: bool) -> Content | None:
     try:
         return read(path)
@@ -139,10 +146,3 @@ def _read_part(read: Callable[[Path], Content], path: Path, repair: bool) -> Con
         log.warning("%s is damaged. It is set aside, and its facts will be computed again.", path)
         path.replace(path.with_suffix(".damaged"))
         return None
-
-
-def _age(path: Path) -> float:
-    try:
-        return time.time() - path.stat().st_mtime
-    except FileNotFoundError:
-        return 0

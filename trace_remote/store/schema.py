@@ -100,7 +100,7 @@ def _one_model(label: str, datasets: Sequence[xr.Dataset]) -> xr.Dataset:
 def _concat(datasets: Sequence[xr.Dataset], dim: str, attrs: Any) -> xr.Dataset:
     if len(datasets) == 1:
         return datasets[0]
-    # A fact that a model never saw is NaN there; it must not read as "not skipped".
+    # Text is padded with "". Single values keep NaN, or a fact that a model never saw would read as "not skipped".
     text = {name: "" for name, values in datasets[0].variables.items() if values.dtype == object and values.ndim > 2}
     if dim == "model":
         labels = [xr.Dataset(coords=dataset.indexes).drop_vars("model") for dataset in datasets]
