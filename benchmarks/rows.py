@@ -188,9 +188,8 @@ def rows_without_a_model(inputs):
 
     def report():
         folder = store("studies")
-        return Row(
-            lambda _: tr.report.write(tr.open_store(folder), folder / "page"), None, ("report", "--store", folder)
-        )
+        command = ("report", "--store", folder, "--threshold", 0.71)  # another, so that no rate is in the cache
+        return Row(lambda _: tr.report.write(tr.open_store(folder), folder / "page"), command=command)
 
     study = ("study", inputs.name, "-n", 1)
     yield "Opening the store, and `list`", "17 models of 1,000 facts", opening

@@ -98,9 +98,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="another seed gives other inputs")
     parser.add_argument("--cells", type=int, default=12, help="how many passes a baseline is timed on")
     parser.add_argument("--layer", type=int, help="the one to edit (default: a quarter of the way up)")
+    parser.add_argument("--cache", help="one that has key statistics already (default: an empty one)")
     args = parser.parse_args()
     os.environ.update(CUDA_VISIBLE_DEVICES="", HF_HUB_DISABLE_PROGRESS_BARS="1")
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["TRACE_REMOTE_CACHE"] = args.cache or folder
         inputs = Inputs(args.model, args.seed, args.cells, args.layer, folder)
         remote = remote_model(args.model) if "ndif" in args.doors else None
         with torch.no_grad(), Heap().retained(), our_kernels(inputs.stock):

@@ -11,6 +11,7 @@ The corpus repeats the given paragraphs, so a subject matches as large a share o
 import itertools
 import json
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -129,6 +130,7 @@ def search_corpus(path, facts):
 if __name__ == "__main__":
     kind, *arguments = sys.argv[1:]
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TRACE_REMOTE_CACHE"] = str(Path(scratch, "cache"))
         if kind == "store":
             apart(write_store, Path(scratch), int(arguments[0]) if arguments else 1000)
             apart(read_store, Path(scratch))

@@ -4,6 +4,7 @@ import csv
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ import xarray as xr
 
 import trace_remote as tr
 from trace_remote.cli import main
+from trace_remote.cli.arguments import build_parser
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 
@@ -180,7 +182,7 @@ def test_a_server_that_is_down_gets_one_line(args, capsys):
 def test_the_manuals_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for page in ("usage.md", "results.md", "editing.md", "closer.md", "comparing.md"):
+    for page in ("usage.md", "results.md", "editing.md", "closer.md", "comparing.md", "architecture.md"):
         (example,) = re.findall(r"```python\n(.*?)```", (RECIPES.parent / "docs" / page).read_text(), re.S)
         exec(example, names.setdefault(page, {}))
     capitals = sum(fact.relation == "capital" for fact in names["usage.md"]["facts"])
@@ -188,8 +190,18 @@ def test_the_manuals_python_examples_run(tmp_path, monkeypatch):
     assert list(names["editing.md"]["results"].greedy.values[:, 0] == "Rome") == [False, True]
     assert names["closer.md"]["patched"].sizes["branch"] == 3
     assert names["comparing.md"]["effects"].shape == (1, 2, 5, 2)
+    assert tr.open_store("own")["skipping"].p_skipped.sizes == {"model": 1, "prompt": 2, "layer": 6}
     assert Path("aie.pdf").exists()
     assert Path("store/report/index.html").exists()
+
+
+def test_the_manuals_commands_parse():
+    pages = [RECIPES.parent / "README.md", *RECIPES.parent.glob("docs/*.md")]
+    text = "\n".join(page.read_text() for page in pages).replace("\\\n", " ")
+    commands = re.findall(r"^trace-remote (.*)", text, re.M)
+    assert len(commands) > 15
+    for command in commands:
+        assert build_parser().parse_args(shlex.split(command, comments=True)).command == command.split()[0]
 
 
 def libraries_loaded(*args):
@@ -200,9 +212,11 @@ def libraries_loaded(*args):
 
 
 def test_a_finished_study_and_a_listing_load_no_more_than_they_need(tiny_folder, facts_file):
-    study = ("study", tiny_folder, "--facts", facts_file, "-n", 2)
+    study = ("study", tiny_folder, "--facts", facts_file, "-n", 2, "--corpus", "builtin")
     assert run(*study) == 0
+    first = Path("store/report/index.html").read_text()
+    assert "objects-rate" in first
     Path("store/report/index.html").unlink()
     assert libraries_loaded(*study) == {"xarray", "pandas"}
-    assert Path("store/report/index.html").exists()
+    assert Path("store/report/index.html").read_text() == first
     assert libraries_loaded("list") == set()

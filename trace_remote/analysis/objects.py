@@ -10,9 +10,11 @@ import pandas as pd
 import xarray as xr
 
 from trace_remote.analysis.intervals import by_model, require, summarise
-from trace_remote.analysis.words import content_words, embed, token_word
+from trace_remote.analysis.words import ENCODER, content_words, embed, token_word
+from trace_remote.cache import cache_folder, cached_json
 from trace_remote.errors import TraceError
 from trace_remote.facts.corpus import Corpus, default_corpus, read_corpus
+from trace_remote.facts.fact import content_id
 
 FACTS_AT_ONCE = 100
 
@@ -90,19 +92,11 @@ class _Matcher:
         tokens = np.concatenate([clean.values.reshape(shape), blocked.values.reshape(shape)], axis=1)
         codes, words = pd.factorize(self._top_words(tokens.reshape(-1, tokens.shape[-1])).ravel())
         codes = codes.reshape(*tokens.shape[:2], -1)
-        kept = (words != "")[codes]
-
-        covered = [index for index, subject in enumerate(facts.subject.values) if self.candidates[subject]]
-        subjects = facts.subject.values[covered]
-        theirs = {word for subject in subjects for word in self.candidates[subject]}
-        self._learn(theirs.union(words[np.unique(codes[covered][kept[covered]])]))
-        rates = np.full((2, *tokens.shape[:2]), np.nan)
-        for index, subject in zip(covered, subjects, strict=True):
-            used = np.unique(codes[index][kept[index]])
-            matches = np.zeros((2, len(words)), dtype=bool)
-            matches[:, used] = self._matches(words[used], self.candidates[subject])
-            counts = kept[index].sum(-1)
-            rates[:, index] = 100 * (matches[:, codes[index]] & kept[index]).sum(-1) / np.where(counts, counts, np.nan)
+        theirs = [sorted(self.candidates[subject]) for subject in facts.subject.values]
+        # Cached, since loading the encoder takes most of the time of a report that is written again.
+        question = content_id([ENCODER, self.threshold, words.tolist(), codes.tolist(), theirs])
+        path = cache_folder("objects-rates", f"{question}.json")
+        rates = np.array(cached_json(path, lambda: self._rates(words, codes, theirs).tolist(), optional=True))
 
         blocked, clean = blocked.isel(rank=0, drop=True), clean.isel(rank=0, drop=True)
         variables = {}
@@ -110,6 +104,20 @@ class _Matcher:
             variables[name] = blocked.copy(data=values[:, 1:].reshape(blocked.shape))
             variables[f"{name}_clean"] = clean.copy(data=values[:, 0])
         return xr.Dataset(variables)
+
+    def _rates(self, words: np.ndarray, codes: np.ndarray, theirs: list[list[str]]) -> np.ndarray:
+        """(2, fact, row): the objects rate and the exact rate, of top words given as `codes` (fact, row, k)."""
+        kept = (words != "")[codes]
+        covered = [index for index, candidates in enumerate(theirs) if candidates]
+        self._learn(set(words[np.unique(codes[covered][kept[covered]])]).union(*theirs))
+        rates = np.full((2, *codes.shape[:2]), np.nan)
+        for index in covered:
+            used = np.unique(codes[index][kept[index]])
+            matches = np.zeros((2, len(words)), dtype=bool)
+            matches[:, used] = self._matches(words[used], set(theirs[index]))
+            counts = kept[index].sum(-1)
+            rates[:, index] = 100 * (matches[:, codes[index]] & kept[index]).sum(-1) / np.where(counts, counts, np.nan)
+        return rates
 
     def _top_words(self, tokens: np.ndarray) -> np.ndarray:
         """(row, k): each row's first words, then empty text. Few rows need their later ranks, so it goes in steps."""
