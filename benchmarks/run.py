@@ -18,6 +18,7 @@ from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import torch
+import transformers
 from common import ProductCount, seconds
 from inputs import Inputs
 from ndif_server import control
@@ -100,7 +101,8 @@ def main():
     parser.add_argument("--layer", type=int, help="the one to edit (default: a quarter of the way up)")
     parser.add_argument("--cache", help="one that has key statistics already (default: an empty one)")
     args = parser.parse_args()
-    os.environ.update(CUDA_VISIBLE_DEVICES="", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TRACE_REMOTE_CACHE"] = args.cache or folder
         inputs = Inputs(args.model, args.seed, args.cells, args.layer, folder)

@@ -139,5 +139,5 @@ if __name__ == "__main__":
             apart(write_report, Path(scratch))
         else:
             apart(write_corpus, Path(scratch), arguments[1:])
-            for corpus in sorted(Path(scratch).iterdir()):
+            for corpus in sorted(Path(scratch).glob("corpus.*")):
                 apart(search_corpus, corpus, arguments[0])

@@ -49,7 +49,8 @@ def _role_effects(own: xr.Dataset, effect: str) -> xr.DataArray:
     """In blocks of facts of like length, so that one long prompt costs the others neither time nor memory."""
     lengths = (own.position < own.n_tokens).sum("position").values
     kinds = np.ceil(np.log2(lengths.clip(min=SHORT)))
-    blocks, order = [], []
+    blocks = []
+    order: list[int] = []
     for kind in np.unique(kinds):
         facts = np.flatnonzero(kinds == kind)
         cut = own.isel(position=slice(max(1, lengths[facts].max())))

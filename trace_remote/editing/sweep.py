@@ -33,8 +33,8 @@ def tuned(candidates: Sequence[Method], strengths: Sequence[float]) -> Method:
         return first
     statistics = first.statistics.name if first.needs_statistics else ""
     question = [first.module, first.key, statistics, [method.layer for method in candidates], strengths]
-    question += [first.constants, TIE, LEAK_NATS, LEAST_SPECIFICITY]
-    name = f"sweep-{type(first).__name__.lower()}-{content_id(question)}"
+    rules = [first.constants, TIE, LEAK_NATS, LEAST_SPECIFICITY]
+    name = f"sweep-{type(first).__name__.lower()}-{content_id([*question, *rules])}"
     chosen = remembered(first.model, name, lambda: _sweep(candidates, strengths))
     return replace(first, layer=chosen["layer"], strength=chosen["strength"])
 
