@@ -19,7 +19,7 @@ import trace_remote as tr
 
 NOISE_OPTIONS = ("--noise", NOISE.std, "--shared-noise")
 LONG_SAMPLE = (25, 75, 125)
-STRENGTHS = {"rome": 4, "memit": 0.75, "ft": 0.5, "ft-l": 2}
+STRENGTHS = {"rome": 4, "memit": 1.5, "ft": 0.5, "ft-l": 2}
 
 
 @dataclass

@@ -58,6 +58,9 @@ def assert_heads_and_edges(name, path, monkeypatch):
     hf = families.build(name, attn_implementation="eager", **eager)
     if name == "gemma3_multimodal":
         hf.set_attn_implementation("eager")
+    ids = torch.arange(9)[None]
+    if name == "falcon_alibi" and not torch.allclose(hf(ids).logits, model.hf(ids).logits, atol=1e-3):
+        pytest.skip("this transformers adds ALiBi twice in Falcon's eager attention, which the oracle needs")
     truth = traced(families.oracle_of(name, hf), model.tokenizer, FACT)
     start, end = truth.span
     restored = own(tr.restore_heads(model, [FIRST, FACT], noise=NOISE), FACT)

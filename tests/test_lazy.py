@@ -13,7 +13,7 @@ from trace_remote.engine import loading
 @pytest.fixture
 def loaded(monkeypatch):
     names, load = [], loading.load
-    monkeypatch.setattr(loading, "load", lambda name, **options: names.append(name) or load(name, **options))
+    monkeypatch.setattr(loading, "load", lambda model, **options: names.append(model) or load(model, **options))
     return names
 
 

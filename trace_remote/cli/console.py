@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import (
@@ -84,7 +84,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
             say(f"  {name}: {done}/{total}, {duration((now - started) * (total - done) / (done - resumed_at))} left")
             logged = now
 
-    with bars:
+    with bars if err.is_terminal else nullcontext():
         yield update
 
 

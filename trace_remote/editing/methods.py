@@ -40,7 +40,7 @@ class Method(ABC):
     depths: ClassVar[tuple[float, ...]]
     """The layers that a sweep tries, as shares of the model's depth, rounded down."""
     strengths: ClassVar[tuple[float, ...]]
-    """The strengths that it tries; the first is used while it chooses the layer."""
+    """The strengths that it tries; the first is used while it chooses the layer, and wins a tie."""
     together: ClassVar[bool] = True
     """Whether several requests are made at once, or one after another."""
     needs_statistics: ClassVar[bool] = True
@@ -148,7 +148,7 @@ class Rome(_ValueEditor):
 
 class Memit(_ValueEditor):
     depths = (0.18, 0.26, 0.34)
-    strengths = (0.75, 0.5)
+    strengths = (0.75, 0.5, 1.5)
     constants = {"caution": 4.0}
     """Caution is lambda, in units of the key's width, which is the mean of k^T C^-1 k over ordinary text."""
 

@@ -67,9 +67,13 @@ def _sweep(candidates: Sequence[Method], strengths: Sequence[float]) -> dict[str
 
     qualities = [trial(method) for method in candidates]
     # Of layers that so few requests can't tell apart, the last is the quickest to edit.
-    index = max(index for index, quality in enumerate(qualities) if quality >= max(qualities) - TIE)
+    index = _tied_for_best(qualities)[-1]
     by_strength = [qualities[index], *(trial(replace(candidates[index], strength=other)) for other in strengths[1:])]
-    return {"layer": candidates[index].layer, "strength": strengths[int(np.argmax(by_strength))]}
+    return {"layer": candidates[index].layer, "strength": strengths[_tied_for_best(by_strength)[0]]}
+
+
+def _tied_for_best(qualities: Sequence[float]) -> list[int]:
+    return [index for index, quality in enumerate(qualities) if quality >= max(qualities) - TIE]
 
 
 def _merits(before: dict[str, Any], after: dict[str, Any]) -> np.ndarray:

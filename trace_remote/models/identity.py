@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 from typing import Any
@@ -16,19 +17,23 @@ _IRRELEVANT = ("_name_or_path", "architectures", "transformers_version", "dtype"
 def fingerprint(hf: Any) -> str:
     """A checksum of every saved tensor and of the config, taken where the weights lie, at the speed of memory."""
     digest = hashlib.sha256(json.dumps(_relevant(hf.config.to_diff_dict()), sort_keys=True, default=str).encode())
+    sums = functools.cache(_sums)  # a tied matrix is read once
     for module in hf.modules():
         for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
             if tensor is None or name in module._non_persistent_buffers_set:
                 continue
-            if tensor.is_meta and has_offloaded_params(module):
-                tensor = module._hf_hook.weights_map[name]
-            data = tensor.data.contiguous().view(-1).view(torch.uint8)
-            whole = len(data) - len(data) % ROW_BYTES
-            rows = data[:whole].view(torch.int32).view(-1, ROW_BYTES // 4)
-            # Sums by row and by column also notice values that have only moved.
-            sums = [rows.sum(axis, dtype=torch.int32).view(torch.uint8) for axis in (0, 1)]
-            digest.update(torch.cat([*sums, data[whole:]]).cpu().numpy().tobytes())
+            is_offloaded = tensor.is_meta and has_offloaded_params(module)
+            digest.update(_sums(module._hf_hook.weights_map[name]) if is_offloaded else sums(tensor))
     return digest.hexdigest()[:16]
+
+
+def _sums(tensor: torch.Tensor) -> bytes:
+    data = tensor.data.contiguous().view(-1).view(torch.uint8)
+    whole = len(data) - len(data) % ROW_BYTES
+    rows = data[:whole].view(torch.int32).view(-1, ROW_BYTES // 4)
+    # Sums by row and by column also notice values that have only moved.
+    sums = [rows.sum(axis, dtype=torch.int32).view(torch.uint8) for axis in (0, 1)]
+    return torch.cat([*sums, data[whole:]]).cpu().numpy().tobytes()
 
 
 def _relevant(config: dict[str, Any]) -> dict[str, Any]:

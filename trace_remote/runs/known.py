@@ -45,7 +45,8 @@ def known(
 ) -> KnownFacts:
     """The first `n` facts (all, for None) whose object greedy decoding gives."""
     candidates = distinct(facts)
-    chosen = choose(model, candidates.values(), len(candidates) if n is None else n, store, progress)
+    with model.steady():
+        chosen = choose(model, candidates.values(), len(candidates) if n is None else n, store, progress)
     if not chosen:
         fact, reason = next(iter(chosen.skipped.items()))
         raise TraceError(
