@@ -8,6 +8,7 @@ causal-tracer needs `pip install --no-deps causal-tracer==1.1.0`. docs/benchmark
 """
 
 import argparse
+import ctypes
 import os
 import re
 import subprocess
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import torch
@@ -53,6 +55,17 @@ def our_kernels(hf):
     return products if kernels.matrix_kernels() == "onednn" else nullcontext()
 
 
+@contextmanager
+def ordinary_pages():
+    """As in stock PyTorch. Importing trace_remote asks for huge pages for the whole process."""
+    disable_huge_pages = partial(ctypes.CDLL(None).prctl, 41) if sys.platform == "linux" else lambda *_: None
+    disable_huge_pages(1, 0, 0, 0)
+    try:
+        yield
+    finally:
+        disable_huge_pages(0, 0, 0, 0)
+
+
 def shown(took):
     return f"{took:.2f} s" if took < 1 else f"{took:.1f} s" if took < 100 else f"{took:,.0f} s"
 
@@ -63,7 +76,8 @@ def through_api(row, inputs, rate):
     cells = {"API": shown(took)}
     if products.flops:
         cells |= {"Floor": shown(products.flops / rate), "Products": f"{products.seconds / took:.0%}"}
-    others = {"Plain": row.baseline and row.baseline(result), "causal-tracer": row.peer and row.peer()}
+    with ordinary_pages():
+        others = {"Plain": row.baseline and row.baseline(result), "causal-tracer": row.peer and row.peer()}
     if row.baseline and products.flops:
         with Heap().retained(), our_kernels(inputs.stock):
             others["Same kernels"] = row.baseline(result)

@@ -5,6 +5,7 @@ Names are imported when first used, so that reading results never waits for torc
 
 from __future__ import annotations
 
+import os
 import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,10 @@ if TYPE_CHECKING:
 
 # In a notebook without widgets, tqdm says this when the Hub's client imports it, and then draws its bars as text.
 warnings.filterwarnings("ignore", message="IProgress not found")
+
+# Huge pages spare a CPU trace most of its page faults. PyTorch reads this once, when it makes its first tensor.
+if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _HOMES = {
     "editing.edit": ("Edit", "load_edit"),
