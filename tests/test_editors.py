@@ -16,6 +16,7 @@ from trace_remote.editing.texts import own_text, prefixes
 from trace_remote.engine import overlay
 from trace_remote.engine.changes import product
 from trace_remote.engine.sampling import sample_texts
+from trace_remote.facts.bundled import noise_subjects
 
 REQUESTS = [
     tr.EditRequest("The capital of {} is", "Peru", "Rome"),
@@ -34,8 +35,11 @@ def unchecked(model, requests, method, **options):
     return {path: product(change) for path, change in edit.changes.items()}
 
 
-def ridged_moment(model, hf, path):
+def ridged_moment(model, hf, path, guard=0):
     moment = oracle.moment(hf, hf.get_submodule(path), own_text(model, TOKENS))
+    if guard:
+        prompts = [f"{name} is" for name in noise_subjects()] + [fact.prompt for fact in tr.read_facts("builtin")]
+        moment += guard * oracle.moment(hf, hf.get_submodule(path), model.tokenizer(prompts)["input_ids"])
     diagonal = moment.diagonal()
     return moment + torch.diag(statistics.RIDGE * diagonal[diagonal > 0].median() + 1e-6 * diagonal)
 
@@ -85,14 +89,17 @@ def test_rome_with_the_mean_key(module):
     assert_close(found, oracle.rome(hf, hf.get_submodule(path), theirs, inverse, 2, "mean"))
 
 
-def test_memit_in_batches_equals_one_target_at_a_time():
+@pytest.mark.parametrize("guard", [0, 0.5])
+def test_memit_in_batches_equals_one_target_at_a_time(guard, monkeypatch):
+    if guard:  # as if three requests were half way to many
+        monkeypatch.setattr(Memit, "constants", Memit.constants | {"guard_from": 2, "guard_full": 4})
     model, hf = load("llama", num_hidden_layers=8), families.build("llama", num_hidden_layers=8)
     found = unchecked(model, REQUESTS, "memit", layer=3, strength=0.75)
     assert list(found) == [f"model.layers.{layer}.mlp.down_proj" for layer in (2, 3)]
     projections = [hf.get_submodule(path) for path in found]
     before = [projection.weight.detach().clone() for projection in projections]
     requests = [oracle.Request(model.tokenizer, request, prefixes(model)[2::4]) for request in REQUESTS]
-    moments = [ridged_moment(model, hf, path) for path in found]
+    moments = [ridged_moment(model, hf, path, guard) for path in found]
     oracle.memit(hf, hf.model.layers[3], projections, requests, moments, Memit.constants["caution"] * 48, 0.75)
     for change, projection, weight in zip(found.values(), projections, before, strict=True):
         assert_close(change, projection.weight - weight)

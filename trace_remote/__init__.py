@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import warnings
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ if TYPE_CHECKING:
 warnings.filterwarnings("ignore", message="IProgress not found")
 
 # Huge pages spare a CPU trace most of its page faults. PyTorch reads this once, when it makes its first tensor.
-if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _HOMES = {

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 import torch
 
 from trace_remote.editing.goals import bare_goal, goal_of, past_position_zero, read_goals
@@ -102,13 +103,13 @@ class _ValueEditor(Method):
         with self.model.changed(changes):
             return combine(changes, *self._solve([bare_goal(self.model, request) for request in missed], attempt))
 
-    def _directions(self, site: Site, goals: list[Goal], keys: torch.Tensor) -> torch.Tensor:
+    def _directions(self, site: Site, goals: list[Goal], keys: torch.Tensor, guard: float = 0) -> torch.Tensor:
         """C^-1 k for each goal, with the keys of its rivals counted in C."""
-        directions = self.statistics.solve(site, keys)
+        directions = self.statistics.solve(site, keys, guard)
         for goal, direction in zip(goals, directions, strict=True):
             if goal["rivals"]:
                 rivals = self.model.compute(read_site, [[text] for text in goal["rivals"]], site)["key"].double()
-                solved = self.statistics.solve(site, rivals)
+                solved = self.statistics.solve(site, rivals, guard)
                 overlaps = rivals @ solved.T + torch.eye(len(rivals))
                 direction -= torch.linalg.solve(overlaps, rivals @ direction) @ solved
         return directions
@@ -149,8 +150,11 @@ class Rome(_ValueEditor):
 class Memit(_ValueEditor):
     depths = (0.18, 0.26, 0.34)
     strengths = (0.75, 0.5, 1.5)
-    constants = {"caution": 4.0}
-    """Caution is lambda, in units of the key's width, which is the mean of k^T C^-1 k over ordinary text."""
+    constants = {"caution": 4.0, "guard_from": 100, "guard_full": 500}
+    """Caution is lambda, in units of the key's width, which is the mean of k^T C^-1 k over ordinary text.
+
+    Leaks add up, so between those two numbers of requests, other facts' keys come to weigh as much as that text's.
+    """
 
     @property
     def sites(self) -> list[Site]:
@@ -171,6 +175,9 @@ class Memit(_ValueEditor):
     def spread(self, goals: list[Goal], targets: torch.Tensor, states: torch.Tensor) -> Changes:
         """Layer by layer, make up a share of what the top layer's states still lack of their targets."""
         changes: Changes = {}
+        guard = float(np.interp(len(goals), [self.constants["guard_from"], self.constants["guard_full"]], [0, 1]))
+        if guard:
+            self.statistics.factual.prepare(self.sites)
         for done, site in enumerate(self.sites):
             with self.model.changed(changes):
                 own = read_goals(self.model, goals, site)
@@ -179,7 +186,7 @@ class Memit(_ValueEditor):
             residuals = (targets - states) / own["gain"] / (len(self.sites) - done)
             # R K^T (lambda C + K K^T)^-1 = R (lambda + K^T C^-1 K)^-1 (C^-1 K)^T, which stays in two factors.
             keys = own["key"].double()
-            directions = self._directions(site, goals, keys)
+            directions = self._directions(site, goals, keys, guard)
             overlaps = keys @ directions.T
             overlaps.diagonal().add_(self.constants["caution"] * keys.shape[1])
             writers = torch.linalg.solve(overlaps, residuals.double())

@@ -17,6 +17,9 @@ from trace_remote.editing.texts import model_cache, own_text
 from trace_remote.engine.changes import Site, projection_path
 from trace_remote.engine.keys import second_moments
 from trace_remote.errors import TraceError
+from trace_remote.facts.bundled import BUILTIN, noise_subjects
+from trace_remote.facts.fact import content_id
+from trace_remote.facts.reading import read_facts
 from trace_remote.models.matrices import matrix_shape
 from trace_remote.writing import replacing
 
@@ -66,6 +69,10 @@ class Statistics:
         log.warning("%s has only %d of the %d tokens wanted.", self._corpus.name, self._tokens - room, self._tokens)
         return texts
 
+    @cached_property
+    def factual(self) -> Statistics:
+        return _FactualPrompts(self._model)
+
     def _path(self, site: Site) -> Path:
         return model_cache(self._model) / f"keys-{self.name}-{site[1]}-{site[0]}.safetensors"
 
@@ -90,18 +97,20 @@ class Statistics:
         self.prepare([site])
         return safetensors.torch.load_file(self._path(site))["moment"]
 
-    def solve(self, site: Site, keys: torch.Tensor) -> torch.Tensor:
-        """C^-1 k for keys (key, in), in float64."""
-        memo, path = self._model.memo, self._path(site)
+    def solve(self, site: Site, keys: torch.Tensor, guard: float = 0) -> torch.Tensor:
+        """C^-1 k for keys (key, in), in float64. `guard` times the moment of factual prompts is counted in C."""
+        memo, which = self._model.memo, (self._path(site), guard)
         # Only the last factor is kept: for a large model, each takes gigabytes.
-        if memo.get("factor", (None,))[0] != path:
+        if memo.get("factor", (None,))[0] != which:
             memo.pop("factor", None)
-            memo["factor"] = (path, self._factor(site))
+            memo["factor"] = (which, self._factor(site, guard))
         half = torch.linalg.solve_triangular(memo["factor"][1], keys.double().T, upper=False)
         return torch.linalg.solve_triangular(memo["factor"][1].T, half, upper=True).T
 
-    def _factor(self, site: Site) -> torch.Tensor:
+    def _factor(self, site: Site, guard: float) -> torch.Tensor:
         moment = self.moment(site).double()
+        if guard:
+            moment.add_(self.factual.moment(site), alpha=guard)
         diagonal = moment.diagonal()
         diagonal += RIDGE * diagonal[diagonal > 0].median() + 1e-6 * diagonal
         factor, failed = torch.linalg.cholesky_ex(moment)
@@ -109,3 +118,14 @@ class Statistics:
             path = projection_path(self._model.layout, site)
             raise TraceError(f"The keys of {path} are too alike to solve for: collect statistics from more tokens.")
         return factor
+
+
+class _FactualPrompts(Statistics):
+    """Of the bundled names and prompts. Ordinary text has few such keys, and they are where edits leak to."""
+
+    def __init__(self, model: Model) -> None:
+        tokens = model.tokens
+        prompts = [*(f"{name} is" for name in noise_subjects()), *(fact.prompt for fact in read_facts(BUILTIN))]
+        self._texts = [(tokens.leading + tokens.plain(prompt))[: tokens.limit] for prompt in prompts]
+        self.name = f"facts-{content_id(prompts)}"
+        super().__init__(model, tokens=sum(map(len, self._texts)))
