@@ -26,7 +26,7 @@ edit = tr.edit(model, request, layer=1, strength=4, tokens=1000)
 assert tr.analysis.edit_scores(tr.evaluate(model, request, edit=edit)).ES[1] == 100
 tr.report.restoration_maps(tr.analysis.aie(study.results["restoration"]))
 """
-OWN_LINE = re.compile(rf"(  )?{MODEL}|  \w+: \d+ facts in|Writing the report|Report: |Noise barely|Out\[1\]: <")
+OWN_LINE = re.compile(rf"(  )?{MODEL}|  \w+: \d+ facts in|Writing the report|Report: |Noise barely|Out\[\d\]: <")
 
 
 def run(folder, *command):
