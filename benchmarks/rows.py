@@ -84,12 +84,17 @@ def experiment(inputs, function, cells, command, count, tokens):
     )
 
 
+def uncached(function, *args):
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TRACE_REMOTE_CACHE=empty):
+        return function(*args)
+
+
 def objects_rate(inputs, count):
     facts, corpus = tr.read_facts("builtin")[:count], tr.read_corpus("builtin")
     knockout, paragraphs = tr.knockout(inputs.model, facts), corpus.about({fact.subject for fact in facts})
     tr.analysis.similarity("warm", "encoder")
     return Row(
-        lambda _: tr.analysis.objects_rate(knockout, corpus),
+        lambda _: uncached(tr.analysis.objects_rate, knockout, corpus),
         lambda _: baselines.objects_rate(inputs, knockout, paragraphs),
     )
 
@@ -97,13 +102,10 @@ def objects_rate(inputs, count):
 def statistics(inputs, tokens):
     corpus = COUNTERFACT.with_name("wikipedia_general.jsonl")
     editor = tr.Editor(layer=inputs.layer, strength=4, corpus=corpus, tokens=tokens)
-
-    def collect(model):
-        with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TRACE_REMOTE_CACHE=empty):
-            editor.on(model)
-
     paragraphs = [text for _, text in editor.corpus]
-    return Row(collect, lambda _: baselines.statistics(inputs, paragraphs, tokens), remote=tokens < 5000)
+    return Row(
+        partial(uncached, editor.on), lambda _: baselines.statistics(inputs, paragraphs, tokens), remote=tokens < 5000
+    )
 
 
 def editing(inputs, method, count, first=0):

@@ -13,8 +13,6 @@ from trace_remote.engine.texts import padded
 from trace_remote.models.sites import cache_in, module_at
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from trace_remote.engine.job import Budget
     from trace_remote.models.layout import Layout
 
@@ -48,36 +46,15 @@ def _sample_batch(model: Any, layout: Layout, samples: list[Sample], top_k: int)
     given = torch.tensor([len(sample["start"]) for sample in samples])
     draws = torch.tensor(np.array([np.random.RandomState(sample["seed"]).rand(max(lengths)) for sample in samples]))
     cache: dict[str, Any] = {}
-    seen, growing = 0, []
+    seen = 0
     for position in range(int(given.min()), max(lengths)):
         with model.trace(input_ids=ids[:, seen:position], use_cache=layout["cache"], **cache):
             step = nnsight.save(_likeliest(model, layout, top_k))
         weights, tokens, cache = step
-        if cache and not seen:
-            (own,) = cache.values()
-            growing = [layer for layer in own.layers if type(layer).__name__ == "DynamicLayer" and layer.is_initialized]
-            for layer in growing:
-                layer.update = _appender(layer, max(lengths))
         seen = position if cache else 0
         choice = (weights.cumsum(1) < draws[:, position, None]).sum(1, keepdim=True).clamp(max=weights.shape[1] - 1)
         ids[:, position] = torch.where(position < given, ids[:, position], tokens.gather(1, choice)[:, 0])
-    for layer in growing:
-        del layer.update  # a cycle, which would keep the memory until the next collection
     return [row[:length] for row, length in zip(ids.tolist(), lengths, strict=True)]
-
-
-def _appender(layer: Any, length: int) -> Callable:
-    """An `update` by which a layer of the cache grows in place to that many tokens. Its own copies it at every step."""
-    rooms = [torch.nn.functional.pad(own, (0, 0, 0, length - own.shape[2])) for own in (layer.keys, layer.values)]
-
-    def update(keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        start = layer.get_seq_length()
-        stop = start + keys.shape[2]
-        rooms[0][:, :, start:stop], rooms[1][:, :, start:stop] = keys, values
-        layer.keys, layer.values = (room[:, :, :stop] for room in rooms)
-        return layer.keys, layer.values
-
-    return update
 
 
 def _likeliest(model: Any, layout: Layout, top_k: int) -> tuple[torch.Tensor, torch.Tensor, Any]:
