@@ -7,7 +7,7 @@ run: .venv/installed
 	$(BIN)/trace-remote study openai-community/gpt2 -n 10
 
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
