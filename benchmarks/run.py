@@ -27,7 +27,7 @@ from ndif_server import control
 from rows import all_rows
 
 import trace_remote as tr
-from trace_remote.engine import kernels
+from trace_remote.engine import products
 from trace_remote.engine.allocator import Heap
 from trace_remote.engine.rates import matrix_rate
 
@@ -37,22 +37,26 @@ COLUMNS = ("Feature", "Input", "API", "Floor", "Products", "Plain", "Same kernel
 
 @contextmanager
 def counted_products():
-    """The arithmetic and the time of the linear layers. Without oneDNN, backward passes are not counted."""
-    products = ProductCount()
-    if kernels.matrix_kernels() != "onednn":
-        with products:
-            yield products
+    """The arithmetic and the time of the linear layers. A backward pass counts only where oneDNN takes it."""
+    count = ProductCount()
+    if not products.faster_products():
+        with count:
+            yield count
         return
-    multiply = kernels._onednn_linear
-    with mock.patch.object(kernels, "_onednn_linear", lambda x, *args: products.take(multiply, x, x, *args)):
-        yield products
+
+    def counted(multiply):
+        return lambda x, *args: count.take(multiply, x, x, *args)
+
+    kernels = {name: counted(getattr(products, name)) for name in ("_onednn_linear", "_blas_linear")}
+    with mock.patch.multiple(products, **kernels):
+        yield count
 
 
 def our_kernels(hf):
     """Our matrix kernels for a baseline. A backward pass has the same leave to lay weights out for them."""
-    products = kernels.OneDnnProducts()
-    products.frozen = {id(weight) for weight in hf.parameters()}
-    return products if kernels.matrix_kernels() == "onednn" else nullcontext()
+    if faster := products.faster_products():
+        faster.frozen = {id(weight) for weight in hf.parameters()}
+    return faster or nullcontext()
 
 
 @contextmanager
@@ -71,14 +75,14 @@ def shown(took):
 
 
 def through_api(row, inputs, rate):
-    with counted_products() as products:
+    with counted_products() as count:
         took, result = seconds(row.call, inputs.model)
     cells = {"API": shown(took)}
-    if products.flops:
-        cells |= {"Floor": shown(products.flops / rate), "Products": f"{products.seconds / took:.0%}"}
+    if count.flops:
+        cells |= {"Floor": shown(count.flops / rate), "Products": f"{count.seconds / took:.0%}"}
     with ordinary_pages():
         others = {"Plain": row.baseline and row.baseline(result), "causal-tracer": row.peer and row.peer()}
-    if row.baseline and products.flops:
+    if row.baseline and count.flops:
         with Heap().retained(), our_kernels(inputs.stock):
             others["Same kernels"] = row.baseline(result)
     return cells | {name: f"{shown(other)}, {other / took:.1f}x" for name, other in others.items() if other}
@@ -124,7 +128,7 @@ def main():
         with torch.no_grad(), Heap().retained(), our_kernels(inputs.stock):
             rate = max(matrix_rate("cpu", "float32") for _ in range(10))
         print(
-            f"{args.model}, {torch.get_num_threads()} threads, {kernels.matrix_kernels()}: {rate / 1e9:.0f} GFLOP/s\n"
+            f"{args.model}, {torch.get_num_threads()} threads, {products.matrix_kernels()}: {rate / 1e9:.0f} GFLOP/s\n"
         )
         print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
         for feature, size, make in all_rows(inputs):

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import families
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import trace_remote as tr
+from trace_remote.engine.products import ONEDNN_ROWS
 
 # nnsight's default is the public service, which no test may reach.
 os.environ["NDIF_HOST"] = "http://127.0.0.1:9"
@@ -29,6 +31,15 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the reference data in ../shared is absent")
     return SHARED
+
+
+@pytest.fixture(params=ONEDNN_ROWS)
+def kernels(request, monkeypatch):
+    """Each choice of kernels, whichever this processor favours."""
+    if ONEDNN_ROWS[request.param] and not torch.backends.mkldnn.is_available():
+        pytest.skip("this PyTorch has no oneDNN")
+    monkeypatch.setenv("TRACE_REMOTE_KERNELS", request.param)
+    monkeypatch.setitem(ONEDNN_ROWS, "mixed", 12)  # so that a tiny model has products on both sides
 
 
 @pytest.fixture(scope="session")

@@ -48,6 +48,16 @@ def assert_close(found, expected, tolerance=0.01):
     assert (found - expected).norm() < tolerance * expected.norm()
 
 
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_gradients_are_the_oracles_on_any_kernels(name, kernels, monkeypatch):
+    monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3, 3, 6))
+    model, hf = load(name), families.build(name)
+    ((path, change),) = unchecked(model, REQUESTS[0], "rome", layer=1, strength=3, key="prompt").items()
+    theirs = oracle.Request(model.tokenizer, REQUESTS[0], prefixes(model))
+    inverse = ridged_moment(model, hf, path).inverse()
+    assert_close(change, oracle.rome(hf, hf.get_submodule(path), theirs, inverse, 3, "prompt"), 0.03)
+
+
 @pytest.mark.parametrize("name", families.FAMILIES)
 def test_family_edits_and_traces_like_the_oracle(name, monkeypatch):
     monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3, 3, 6))

@@ -164,12 +164,8 @@ def test_sigma_is_the_std_of_the_embedding_modules_output_without_bos():
     assert result.noise_std == pytest.approx(3 * hf.get_input_embeddings()(ids).std(correction=0).item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("kernels", ["onednn", "stock"])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_kernels_change_neither_numbers_nor_the_callers_model(name, kernels, monkeypatch):
-    if kernels == "onednn" and not torch.backends.mkldnn.is_available():
-        pytest.skip("this PyTorch has no oneDNN")
-    monkeypatch.setenv("TRACE_REMOTE_KERNELS", kernels)
+def test_kernels_change_neither_numbers_nor_the_callers_model(name, kernels):
     hf, tokenizer = families.build(name), families.tokenizer()
     untouched = copy.deepcopy(hf)
     model = tr.load(hf.train(), tokenizer=tokenizer)

@@ -21,9 +21,10 @@ from trace_remote.engine.branches import Answer, Case
 from trace_remote.engine.budget import CPU_WORKING_BYTES, fit_budget, is_out_of_memory
 from trace_remote.engine.changes import Changes
 from trace_remote.engine.job import Budget, run_job
-from trace_remote.engine.kernels import Kernels, matrix_kernels
+from trace_remote.engine.kernels import Kernels
 from trace_remote.engine.model import Model, Result
 from trace_remote.engine.overlay import Overlay
+from trace_remote.engine.products import matrix_kernels
 from trace_remote.errors import TraceError
 from trace_remote.models.identity import fingerprint
 from trace_remote.models.loading import quantization_of

@@ -12,8 +12,8 @@ import psutil
 import torch
 
 from trace_remote.engine.budget import CPU_WORKING_BYTES
-from trace_remote.engine.kernels import OneDnnProducts, matrix_kernels
 from trace_remote.engine.loading import load
+from trace_remote.engine.products import faster_products
 from trace_remote.engine.rates import matrix_rate
 from trace_remote.models.loading import SPREADS, Checkpoint, choose_device, choose_dtype, quantization_config
 from trace_remote.models.standin import stand_in
@@ -70,7 +70,7 @@ def check(
     in_blocks = sum(parameter.numel() for block in blocks for parameter in block.parameters())
     parameters = sum(parameter.numel() for parameter in skeleton.parameters())
     dtype_name = str(precision).removeprefix("torch.")
-    with OneDnnProducts() if device == "cpu" and matrix_kernels() == "onednn" else nullcontext():
+    with (device == "cpu" and faster_products()) or nullcontext():
         rate = matrix_rate(device, dtype_name)
     head = model.layout["width"] * model.layout["vocabulary"]
     flops = _study_flops(len(blocks), sum(map(_active, blocks)) / len(blocks), head, model.path)
