@@ -23,7 +23,7 @@ from trace_remote.errors import TraceError
 
 DESCENT_BYTES = 2**31
 """The most weights that are copied into oneDNN's layout for gradient descent, whose small passes gain most by it."""
-ONEDNN_ROWS = {"onednn": math.inf, "mixed": 384, "blas": 0, "stock": 0}
+ONEDNN_ROWS = {"onednn": math.inf, "mixed": 256, "blas": 0, "stock": 0}
 """For each choice of kernels, the most rows of a product that oneDNN takes. "stock" fuses nothing either."""
 
 # oneDNN and PyTorch each keep a kernel of 0.6 MB for the last 1,024 shapes, and packed rows have ever new ones.
@@ -40,7 +40,7 @@ def _onednn_linear(
 
 
 def _blas_linear(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: tuple[str, str] = _NO_ACTIVATION
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: tuple[str, str]
 ) -> torch.Tensor:
     return _activate(functional.linear(x, weight, bias), activation)
 
@@ -59,13 +59,13 @@ class _FrozenLinear(torch.autograd.Function):
     """A linear layer whose input alone has a gradient, which is one more product with the same matrix."""
 
     @staticmethod
-    def forward(context: Any, x: torch.Tensor, matrix: torch.Tensor, bias: Any, transposed: Callable) -> torch.Tensor:
-        context.transposed = transposed
-        return _onednn_linear(x, matrix, bias)
+    def forward(context: Any, x: torch.Tensor, forward: Callable, backward: Callable) -> torch.Tensor:
+        context.backward_product = backward
+        return forward(x)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return _onednn_linear(gradient, context.transposed(), None), None, None, None
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return context.backward_product(gradient), None, None
 
 
 @functools.cache
@@ -127,18 +127,32 @@ class FasterProducts(TorchFunctionMode):
             return func(*args)
         key, activation = id(weight), self.activations.get(id(weight), _NO_ACTIVATION)
         matrix = weight.detach() if func is functional.linear else weight.detach().T
-        if torch.is_grad_enabled() and weight.requires_grad and not isinstance(weight, nn.Parameter):
-            return func(*args)  # what is being learnt
-        if x.shape[:-1].numel() > self._most_rows:
-            return _blas_linear(x, matrix, bias, activation)
         if not torch.is_grad_enabled():
-            return _onednn_linear(x, self.repacked.get(key, matrix), bias, activation)
-        forward = self._for_descent(self.repacked, key, matrix)
-        transposed = functools.partial(self._for_descent, self._transposed, key, matrix.T)
-        return _activate(_FrozenLinear.apply(x, forward, bias, transposed), activation)
+            return self._multiply(x, matrix, self.repacked.get(key), bias, activation)
+        if weight.requires_grad and not isinstance(weight, nn.Parameter):  # what is being learnt
+            return func(*args)
+        forward = functools.partial(self._descend, self.repacked, key, matrix, bias)
+        backward = functools.partial(self._descend, self._transposed, key, matrix.T, None)
+        return _activate(_FrozenLinear.apply(x, forward, backward), activation)
 
-    def _for_descent(self, repacked: dict[int, torch.Tensor], key: int, matrix: torch.Tensor) -> torch.Tensor:
+    def _multiply(
+        self,
+        x: torch.Tensor,
+        matrix: torch.Tensor,
+        repacked: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        activation: tuple[str, str] = _NO_ACTIVATION,
+    ) -> torch.Tensor:
+        # Where oneDNN's lead is slim, reading a transposed matrix costs it more than that.
+        suits = repacked is not None or matrix.is_contiguous() or self._most_rows == math.inf
+        if suits and x.shape[:-1].numel() <= self._most_rows:
+            return _onednn_linear(x, matrix if repacked is None else repacked, bias, activation)
+        return _blas_linear(x, matrix, bias, activation)
+
+    def _descend(
+        self, repacked: dict[int, torch.Tensor], key: int, matrix: torch.Tensor, bias: Any, x: torch.Tensor
+    ) -> torch.Tensor:
         if key not in repacked and key in self.frozen and matrix.nbytes <= self._descent_room:
             self._descent_room -= matrix.nbytes
             repacked[key] = repack(matrix)
-        return repacked.get(key, matrix)
+        return self._multiply(x, matrix, repacked.get(key), bias)
