@@ -1,6 +1,7 @@
 """Peak resident memory on the CPU, beside the size of the weights.
 
 python benchmarks/memory.py study openai-community/gpt2 -n 4 16    # the whole command, report included
+python benchmarks/memory.py long openai-community/gpt2             # the first three minutes of a trace of 150 tokens
 python benchmarks/memory.py shape qwen2.5-7b                       # one fact in bfloat16; 16 GB of memory and disk
 """
 
@@ -10,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -21,14 +23,17 @@ from safetensors.torch import save_file
 import trace_remote as tr
 
 
-def peak(*arguments):
+def peak(*arguments, stop_after=threading.TIMEOUT_MAX):
     """The peak bytes and the seconds of one `trace-remote` command, in a store of its own."""
     with tempfile.TemporaryDirectory() as store:
         started = time.perf_counter()
         command = [sys.executable, "-m", "trace_remote", *map(str, arguments), "--device-map", "cpu"]
         process = subprocess.Popen(command, cwd=store, stdout=subprocess.DEVNULL)
+        timer = threading.Timer(stop_after, process.kill)
+        timer.daemon = True
+        timer.start()
         _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if status and time.perf_counter() - started < stop_after:
         sys.exit("The command failed.")
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), time.perf_counter() - started
 
@@ -61,7 +66,7 @@ def write_checkpoint(shape, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", choices=["study", "shape"])
+    parser.add_argument("mode", choices=["study", "long", "shape"])
     parser.add_argument("model")
     parser.add_argument("-n", type=int, nargs="+", default=[4, 16])
     args = parser.parse_args()
@@ -69,6 +74,13 @@ def main():
         weights = tr.check(args.model, device_map="cpu").weight_bytes
         for count in args.n:
             show(f"{args.model}, {count} facts", weights, peak("study", args.model, "-n", count))
+        return
+    if args.mode == "long":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        text = " ".join(text for _, text in tr.read_corpus("builtin"))[:2000]
+        prompt = "{}" + tokenizer.decode(tokenizer(f" {text}", add_special_tokens=False)["input_ids"][:149])
+        measured = peak("trace", args.model, prompt, "--subject", "Rome", "--object", "Italy", stop_after=180)
+        show(f"{args.model}, 150 tokens", tr.check(args.model, device_map="cpu").weight_bytes, measured)
         return
     with tempfile.TemporaryDirectory() as folder:
         weights = write_checkpoint(args.model, folder)

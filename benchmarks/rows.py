@@ -33,6 +33,8 @@ class Row:
     """Commands that prepare for it, and are not timed."""
     remote: bool = False
     peer: Callable | None = None
+    warm: Callable = lambda model: None
+    """Prepares a model for the call, and is not timed."""
 
 
 @dataclass(frozen=True)
@@ -111,8 +113,8 @@ def statistics(inputs, tokens):
 def editing(inputs, method, count, first=0):
     requests, path = inputs.requests(count, first)
     editor = tr.Editor(method, layer=inputs.layer, strength=STRENGTHS[method], check=method == "rome")
-    if not first:  # for the statistics, and the kernels of the backward pass
-        tr.edit(inputs.model, inputs.requests(1, 999)[0], editor)
+    # For the statistics, and the kernels of the backward pass.
+    warm = partial(tr.edit, requests=inputs.requests(1, 999)[0], method=editor)
     options = (
         "--method",
         method,
@@ -126,6 +128,8 @@ def editing(inputs, method, count, first=0):
         partial(tr.edit, requests=requests, method=editor),
         lambda _: baselines.editor(inputs, editor.on(inputs.model), requests),
         () if first else ("edit", inputs.name, "--facts", path, *options),
+        remote=count == 1 and not first,
+        warm=warm,
     )
 
 

@@ -37,7 +37,7 @@ COLUMNS = ("Feature", "Input", "API", "Floor", "Products", "Plain", "Same kernel
 
 @contextmanager
 def counted_products():
-    """The arithmetic and the time of the linear layers. A backward pass counts only where oneDNN takes it."""
+    """The arithmetic and the time of the linear layers. With BLAS alone, backward passes are not counted."""
     count = ProductCount()
     if not products.faster_products():
         with count:
@@ -135,11 +135,13 @@ def main():
             if not re.search(args.only, f"{feature} {size}", re.I):
                 continue
             row, cells = make(), {"Feature": feature, "Input": size}
+            row.warm(inputs.model)
             if row.call and "api" in args.doors:
                 cells |= through_api(row, inputs, rate)
             if row.command and "command" in args.doors:
                 cells["Command"] = through_command(row)
             if row.remote and remote:
+                row.warm(remote)
                 cells["NDIF"] = shown(seconds(row.call, remote)[0])
             print(f"| {' | '.join(cells.get(name, '') for name in COLUMNS)} |", flush=True)
 
