@@ -90,6 +90,8 @@ class Fact:
     """The subject's character offset in the prompt; found for you."""
     paraphrases: Sequence[str] = field(default=(), kw_only=True, repr=False, compare=False)
     """Other prompts for the same object."""
+    aliases: Sequence[str] = field(default=(), kw_only=True, repr=False, compare=False)
+    """Other acceptable answers, such as "USA" beside the object "United States"."""
 
     def __post_init__(self) -> None:
         for name in ("prompt", "subject", "object"):
@@ -98,6 +100,10 @@ class Fact:
         prompt, at = _place(subject, self.prompt.strip(_BLANKS), self.subject_at)
         cleaned = {"prompt": prompt, "subject": subject, "object": self.object.strip(), "subject_at": at}
         cleaned["paraphrases"] = clean_prompts("paraphrase", self.paraphrases, subject)
+        aliases = [self.aliases] if isinstance(self.aliases, str) else list(self.aliases)
+        for alias in aliases:
+            require_text("alias", alias)
+        cleaned["aliases"] = tuple(dict.fromkeys(map(str.strip, [self.object, *aliases])))[1:]
         for name, value in cleaned.items():
             object.__setattr__(self, name, value)
 
