@@ -1,5 +1,6 @@
 """Reference paragraphs, from files and from a stand-in for Wikipedia."""
 
+import gzip
 import json
 import re
 import textwrap
@@ -36,6 +37,11 @@ def test_every_kind_of_corpus_file_gives_the_same_paragraphs(tmp_path):
     (tmp_path / "wrapped.txt").write_text("\n\n".join(textwrap.fill(text, 25) for text in texts), "utf-8")
     pd.DataFrame({"Text": [*texts, None]}).to_parquet(tmp_path / "rows.parquet")
     (tmp_path / "article.jsonl").write_text(json.dumps({"title": None, "text": "\n\n".join(texts)}))
+    (tmp_path / "list.json").write_text(json.dumps([{"text": text} for text in texts], indent=1))
+    (tmp_path / "strings.json").write_text(json.dumps(texts))
+    (tmp_path / "lines.json").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    for path in [*tmp_path.glob("*.json*"), *tmp_path.glob("*.txt")]:
+        path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
     for path in tmp_path.iterdir():
         found = tr.read_corpus(path).about(["Eiffel Tower", "Zürich"])
         assert found == {"Eiffel Tower": texts[:1], "Zürich": texts[1:2]}, path.name
@@ -114,7 +120,7 @@ def test_only_the_public_sets_go_to_wikipedia_unasked(wiki, tiny, tmp_path, capl
     for source in ("known_1000.json", ""):
         tr.report.write({"knockout": tr.knockout(tiny, replace(fact, source=source), top=20)}, tmp_path / "own")
     assert not requests
-    tr.knockout(tiny, replace(fact, source="known_1000"), tmp_path / "store", top=20)
+    tr.knockout(tiny, replace(fact, source="known_1000"), store=tmp_path / "store", top=20)
     first += [(503, {}, b"")] * 6
     assert "no objects rate yet" in tr.report.write(tr.open_store(tmp_path / "store"), tmp_path / "a").read_text()
     assert "Wikipedia did not answer" in caplog.text

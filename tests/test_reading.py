@@ -1,6 +1,7 @@
 """Facts and edit requests, from files as people save them and from tables in memory."""
 
 import datetime
+import gzip
 import json
 import subprocess
 import sys
@@ -70,6 +71,14 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.json", b'{"prompt": "{} is", "subject": "A", "subject": "B", "object": "c"}', "two fields named subject"),
         ("a.xlsx", b"prompt,subject", "not a workbook"),
         ("a.parquet", b"PAR1", "not a whole Parquet"),
+        ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-20], "not a whole gzip"),
+        ("a.json.gz", b"[]", "not a whole gzip"),
+        ("a.parquet.gz", b"", "unpack it"),
+        (
+            "a.csv",
+            b"Title\nprompt;subject;Capital\n",
+            "for the object among 'prompt, subject, Capital': [^;]*object=NAME",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -103,6 +112,11 @@ def test_public_sets_need_no_options(shared, name, count, index, text):
         ("a.json", lambda table, path: table.to_json(path, orient="index")),
         ("a.json", lambda table, path: table.to_json(path, orient="table")),
         ("a.json", lambda table, path: table.to_json(path, orient="records", lines=True)),
+        ("a.json", lambda table, path: table.to_json(path, orient="split")),
+        ("a.jsonl.gz", lambda table, path: table.to_json(path, orient="records", lines=True)),
+        ("a.json.gz", lambda table, path: table.to_json(path)),
+        ("a.csv.gz", lambda table, path: table.to_csv(path)),
+        ("a.csv", lambda table, path: table.rename(columns={"object": "Answer"}).to_csv(path)),
         ("a.xlsx", lambda table, path: table.to_excel(path, startrow=3, startcol=2)),
         ("a.parquet", lambda table, path: table.to_parquet(path)),
     ],
@@ -190,12 +204,10 @@ def test_any_cells_survive_a_table(tmp_path_factory, rows, delimiter):
 
 def test_the_user_says_which_column_is_which(tmp_path, capsys):
     (tmp_path / "a.csv").write_text("Question,Entity,subject,Answer\n{} is in,Łódź,geography,Poland\n", "utf-8")
-    with pytest.raises(tr.TraceError, match="--column object=NAME"):
-        tr.read_facts(tmp_path / "a.csv")
     columns = {"prompt": "question", "subject": "Entity", "object": "answer"}
-    assert tr.read_facts(tmp_path / "a.csv", columns) == [replace(EXPECTED[0], relation="")]
+    assert tr.read_facts(tmp_path / "a.csv", columns=columns) == [replace(EXPECTED[0], relation="")]
     with pytest.raises(tr.TraceError, match="no column 'truht'"):
-        tr.read_edits(tmp_path / "a.csv", {"prompt": "question", "subject": "entity", "new": "answer", "old": "truht"})
+        tr.read_edits(tmp_path / "a.csv", columns={"subject": "entity", "new": "answer", "old": "truht"})
     assert main(["study", "no-model", "--facts", str(tmp_path / "a.csv"), "--column", "question=prompt"]) == 1
     assert "There is no field 'question'" in capsys.readouterr().err
 
@@ -265,12 +277,14 @@ def test_input_past_a_limit_is_refused_in_bounded_memory_and_time(tmp_path):
         file.truncate(2**32)
     with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("xl/sharedStrings.xml", bytes(2**28 + 1))
+    (tmp_path / "bomb.csv.gz").write_bytes(gzip.compress(bytes(2**24), 1) * 100)
     (tmp_path / "deep.json").write_text('{"a":' * 10**6)
     (tmp_path / "long.csv").write_text("prompt,subject,object\n{} " + "x" * 30_000 + ",a,b\n")
     (tmp_path / "many.json").write_text(json.dumps(RECORDS[0] | {"paraphrases": ["a"] * 10**5}))
     causes = {
         "huge.jsonl": "larger than 256 MB",
         "bomb.xlsx": "unpacks to more than",
+        "bomb.csv.gz": "unpacks to more than 256 MB",
         "deep.json": "nested too deeply",
         "long.csv": "shorten it to 20,000",
         "many.json": "keep 200",

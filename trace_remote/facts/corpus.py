@@ -7,13 +7,15 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from trace_remote.errors import TraceError
 from trace_remote.facts import bundled
-from trace_remote.facts.fields import plain_name
+from trace_remote.facts.files import format_of, open_text, require_small, text_lines
 from trace_remote.facts.published import PUBLISHED
 from trace_remote.facts.ranking import Paragraph, best_paragraphs
-from trace_remote.facts.tables import Row, json_lines, parquet_rows, text_lines
+from trace_remote.facts.records import plain_name
+from trace_remote.facts.tables import Row, json_lines, json_rows, parquet_rows
 
 WIKIPEDIA = "wikipedia"
 WRAPPED_WIDTH = 120
@@ -35,9 +37,10 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Paragraph]:
         """Each paragraph's title and text."""
-        for place, row in _READERS.get(self.path.suffix.lower(), json_lines)(self.path):
+        for place, row in _READERS.get(format_of(self.path), _json_rows)(self.path):
             if isinstance(row, TraceError):
                 raise TraceError(f"{self.path}, {place}: {row} Plain text belongs in a .txt file.")
+            row = {"text": row} if isinstance(row, str) else row
             fields = {plain_name(name): value for name, value in row.items()} if isinstance(row, Mapping) else {}
             if not isinstance(fields.get("text", 0), str | None):
                 raise TraceError(
@@ -65,6 +68,16 @@ class Wikipedia(Corpus):
         return {subject: best_paragraphs(found, [subject])[subject] for subject, found in search(sorted(subjects))}
 
 
+def _json_rows(path: Path) -> Iterator[Row]:
+    """One JSON list, which must fit in memory; or a record a line, of any size."""
+    with open_text(path) as file:
+        is_list = file.read(1000).lstrip().startswith("[")
+    if not is_list:
+        return json_lines(path)
+    require_small(path, "write it as JSON Lines, which may be of any size")
+    return cast(Iterator[Row], json_rows(path))
+
+
 def _text_rows(path: Path) -> Iterator[Row]:
     """A paragraph a line; but in a file with blank lines, short lines next to each other are one that was wrapped."""
     top = [number for number, _ in itertools.islice(text_lines(path), 1000)]
@@ -86,9 +99,9 @@ _READERS: dict[str, Callable[[Path], Iterator[Row]]] = {".parquet": parquet_rows
 
 
 def read_corpus(source: str | os.PathLike | Corpus) -> Corpus:
-    """A JSON Lines or Parquet file of records with a "text" and perhaps a "title"; a .txt file; or a name.
+    """A JSON, JSON Lines or Parquet file of records with a "text" and perhaps a "title"; a .txt file; or a name.
 
-    The names are "builtin", and "wikipedia", which sends the subjects to Wikipedia.
+    A text file may be gzipped. The names are "builtin", and "wikipedia", which sends the subjects to Wikipedia.
     """
     if isinstance(source, Corpus):
         return source

@@ -1,26 +1,23 @@
-"""Which field of a row is which, in the layouts that facts and edit requests are published in."""
+"""Which field of a row is which: the names that published sets use, and the user's own."""
 
 from __future__ import annotations
 
-import ast
-import functools
-import json
-import math
 import re
-import unicodedata
 from collections.abc import Mapping
-from contextlib import suppress
-from numbers import Real
-from typing import Any
 
 from trace_remote.errors import TraceError
-from trace_remote.facts.fact import MAX_CHARACTERS, SLOT, Fact
-from trace_remote.facts.request import EditRequest
+from trace_remote.facts.fact import as_text
+from trace_remote.facts.prompts import before_mask, slot_in
+from trace_remote.facts.records import FieldPath, Record, path_of
 
 FIELDS = {
     "prompt": ("prompt", "src", "template"),
     "subject": ("subject",),
     "object": ("object", "attribute", "target_true", "ground_truth", "answers", "old"),
+    "aliases": (
+        *("aliases", "alias", "object_aliases", "obj_aliases", "o_aliases", "answer_aliases", "answer_alias"),
+        *("possible_answers", "positive_list", "postive_list"),  # PEAK spells it so
+    ),
     "relation": ("relation_id", "relation"),
     "new": ("new", "target_new", "new_object", "alt", "target_false"),
     "paraphrases": ("paraphrases", "paraphrase", "paraphrase_prompts", "rephrase_prompt", "rephrase"),
@@ -28,156 +25,90 @@ FIELDS = {
     "neighbour_answers": ("neighbour_answers", "neighbor_answers", "locality_ground_truth", "loc_ans"),
     "generation_prompts": ("generation_prompts",),
 }
-"""The names under which each field is looked for, in order. A new layout is new names here."""
-_WRITTEN_OUT = re.compile(r"""(?:[\[{]\s*['"].*|\[(?:\{|null|None).*|\[)[\]}]""", re.S)
-_BEFORE_NEXT_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
-_INVISIBLE = {0xFEFF: None, 0x200B: None, 0xAD: None, 0xA0: " ", 0x202F: " "}
+"""The names under which each field is looked for. The first that is filled is read."""
+OTHER_NAMES = {
+    "prompt": ("prompts", "stem", "cloze", "pattern", "question", "query"),
+    "subject": ("subjects", "sub_label", "subject_label", "subj", "entity"),
+    "object": (
+        *("target_old", "old_object", "obj_label", "object_label", "answer", "ans", "true", "obj"),
+        *("possible_answers", "target"),
+    ),
+    "new": ("new_target", "false", "target"),
+    "paraphrases": ("rephrase_prompts", "para_add_prompts"),
+    "neighbours": ("locality_prompts", "locality_inputs"),
+    "neighbour_answers": ("locality_answer", "locality_answers", "locality_ans"),
+}
+"""Names that can mean something else beside a name above. The first that a row has is read, even if it is empty."""
+RELATION_BESIDE = {"sub_label": "predicate_id", "subj": "prop"}
+"""A relation is part of a fact's id, so these count only in the layouts that name their subject so."""
+SENTENCES = ("masked_sentences", "masked_sentence")
+"""LAMA's are often long quotations, so the user's template comes first."""
+
+REWRITE = "requested_rewrite"
+MULTI_HOP = ("question", "questions", "answer", "answer_alias", "new_answer", "new_answer_alias")
+"""Beside a requested_rewrite, these are about a chain of facts and not about the edited one."""
+WORDINGS = re.compile(r"paraphrase|rephrase|^para_")
+SCORED_ELSEWHERE = re.compile(
+    rf"{WORDINGS.pattern}|portab|localit|neighbo|^(?:port|loc)(?:_|$)|hops?(?:_|$)|^questions$|^new_answer$"
+    r"|^(?:posi?tive|nega?tive)_|specificity|forgetfulness|preservation|generali[sz]ation|compositionality|aliasing"
+)
+"""Fields by which some benchmark scores an edit."""
 
 
-@functools.lru_cache(4096)
-def plain_name(name: Any) -> str:
-    """A column's name without its case, spaces and hyphens. CounterFact, when flattened, has dotted ones."""
-    name = str(name).translate(_INVISIBLE).strip().lower().removeprefix("requested_rewrite.").removesuffix(".str")
-    return re.sub(r"[\s_-]+", "_", name)
+def label(field: str) -> str:
+    return "new object" if field == "new" else field
 
 
-def field_names(columns: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
-    """`FIELDS`, with the user's own column names in the place of the usual ones."""
-    own = {field: plain_name(name) for field, name in columns.items()}
-    if unknown := sorted(own.keys() - FIELDS.keys()):
-        raise TraceError(f"There is no field {unknown[0]!r}: write FIELD=COLUMN, for any of {', '.join(FIELDS)}.")
-    return {
-        field: (own[field],) if field in own else tuple(name for name in names if name not in own.values())
-        for field, names in FIELDS.items()
-    }
+def column_advice(field: str, name: str = "NAME") -> str:
+    return f"--column {field}={name} (columns={{{field!r}: {name!r}}})"
 
 
-class Cells:
-    """One row, read by field."""
+class Layout:
+    """What the user has said about a source: `columns`, `template` and `under`."""
 
-    def __init__(self, row: Any, names: dict[str, tuple[str, ...]]) -> None:
-        self._is_table = not isinstance(row, Mapping)
-        if isinstance(row, Mapping):
-            row = list(row.items())
-        if not isinstance(row, list) or not all(isinstance(cell, tuple) for cell in row):
-            raise TraceError("It is not a record: give an object with a prompt, a subject and an object.")
-        self._names = names
-        self._values: dict[str, list[Any]] = {}
-        for name, value in row:
-            self._values.setdefault(plain_name(name), []).append(value)
-        if isinstance(rewrite := _unpacked(self._value("requested_rewrite")), Mapping):
-            self._values |= {plain_name(name): [value] for name, value in rewrite.items()}
-        if kinds := [name for name in self._values if name.startswith("locality.")]:  # KnowEdit's, flattened
-            self._values["locality"] = [{name: _unpacked(self._value(name)) for name in kinds}]
+    def __init__(
+        self, columns: Mapping[str, str] | None = None, template: str | None = None, under: str | None = None
+    ) -> None:
+        if not isinstance(columns, Mapping | None):
+            raise TraceError(f"The columns are {columns!r:.60}: write {column_advice('prompt')}.")
+        self.columns = {"object" if field == "old" else field: path_of(name) for field, name in (columns or {}).items()}
+        if unknown := sorted(self.columns.keys() - FIELDS.keys()):
+            raise TraceError(f"There is no field {unknown[0]!r}: write FIELD=COLUMN, for any of {', '.join(FIELDS)}.")
+        self.under: FieldPath = () if under is None else path_of(as_text("path for --under (under=)", under))
+        self.template = "" if template is None else as_text("template", template)
+        if self.template and not slot_in(before_mask(self.template)):
+            raise TraceError(
+                f"The template {template!r} has no place for the subject: write {{}} or [X] there, as in "
+                "--template 'The capital of {} is' (template=...)."
+            )
+        taken = {".".join(path).removeprefix(f"{REWRITE}.").removesuffix(".str") for path in self.columns.values()}
+        self._names = {field: [name for name in names if name not in taken] for field, names in FIELDS.items()}
+        self._others = {field: [name for name in OTHER_NAMES.get(field, ()) if name not in taken] for field in FIELDS}
 
-    def has(self, field: str) -> bool:
-        return any(name in self._values for name in self._names[field])
+    def names_in(self, record: Record, field: str) -> list[str]:
+        """The names in this record that may hold the field, best first."""
+        if field in self.columns:
+            return [name for name in self.columns[field][:1] if name in record]
+        if usual := [name for name in self._names[field] if name in record]:
+            return usual
+        if field == "relation":
+            beside = None if "subject" in self.columns else next(iter(self.names_in(record, "subject")), None)
+            return [name for subject, name in RELATION_BESIDE.items() if subject == beside and name in record]
+        return [name for name in self._others[field] if name in record][:1]
 
-    def _value(self, field: str) -> Any:
-        for name in self._names.get(field, (field,)):
-            value, *others = self._values.get(name, [None])
-            if others:
-                raise TraceError(f"It has two fields named {name}: remove one.")
-            value = value.tolist() if hasattr(value, "tolist") and type(value).__name__ != "float32" else value
-            if not _is_missing(value):
-                return value
-        return None
+    def missing(self, header: list[str], answer: str) -> list[str]:
+        """The needed fields that no column of a table could hold."""
+        steps = dict.fromkeys(step for name in header for step in path_of(name))
+        whole = {path_of(name) for name in header}
+        if REWRITE in steps or any(self.under[:end] in whole for end in range(1, len(self.under) + 1)):
+            return []
+        has_prompt = "prompt" not in self.columns and (self.template or steps.keys() & SENTENCES)
+        needed = ("subject", answer) if has_prompt else ("prompt", "subject", answer)
+        return [field for field in needed if not self.names_in(steps, field)]
 
-    def text(self, field: str) -> str:
-        value = self._value(field)
-        return _text(field, _unpacked(value) if field in ("object", "new") else value)
-
-    def needed(self, field: str) -> str:
-        if not (value := self.text(field)).strip():
-            names = " or ".join(self._names[field]) or field
-            raise TraceError(f"It has no {field}: give it in a field named {names} (or use --column {field}=NAME).")
-        return value
-
-    def items(self, field: str) -> list[Any]:
-        """A field that holds several things. In a table's cell they are a written list, or one to a line."""
-        value = _unpacked(self._value(field))
-        if isinstance(value, Mapping):  # KnowEdit sorts them into kinds
-            value = [item for kind in value.values() for item in (kind if isinstance(kind, list) else [kind])]
-        elif isinstance(value, str) and self._is_table:
-            # Under a singular name, such as "rephrase", a line break is part of the one prompt.
-            is_plural = next(name for name in self._names[field] if name in self._values).endswith("s")
-            value = value.splitlines() if is_plural else value
-        return [item for item in (value if isinstance(value, list | tuple) else [value]) if not _is_missing(item)]
-
-    def texts(self, field: str) -> list[str]:
-        return [_text(field, item) for item in self.items(field) if not isinstance(item, bool)]  # a flag of that name
-
-
-def _is_missing(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or (isinstance(value, Real) and math.isnan(value)) or type(value).__name__ == "NAType"
-
-
-def _unpacked(value: Any) -> Any:
-    """A list or a record that has been written into a cell, as JSON, by Python or by numpy."""
-    if not isinstance(value, str) or len(value) > 10 * MAX_CHARACTERS or not _WRITTEN_OUT.fullmatch(value):
-        return value
-    with suppress(ValueError, RecursionError):
-        return json.loads(value, parse_int=str, parse_float=str)
-    try:
-        # numpy writes no commas, and Python would join its items into one.
-        return ast.literal_eval(_BEFORE_NEXT_ITEM.sub(lambda item: item[1] + ", " * bool(item[2]), value))
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        raise TraceError(f"The list {value[:40]!r}... can't be read: write it as JSON, or use JSON Lines.") from None
-
-
-def _text(field: str, value: Any) -> str:
-    while isinstance(value, list | tuple):  # of acceptable answers
-        value = value[0] if value else None
-    if isinstance(value, Mapping):  # CounterFact's {"str": ..., "id": ...}
-        value = value.get("str", value)
-    if isinstance(value, TraceError):
-        raise TraceError(f"Its {field} is {value}")
-    if _is_missing(value):
-        return ""
-    if isinstance(value, Real) and not isinstance(value, bool):
-        return str(value).removesuffix(".0")
-    if not isinstance(value, str):
-        kind = type(value).__name__
-        raise TraceError(
-            f"Its {field} is a {kind}, not text: give it as text (in Excel, format the cell so, and retype)."
-        )
-    # None of these differences shows on the screen, and all would change the tokens.
-    return unicodedata.normalize("NFC", value).translate(_INVISIBLE).replace("\r\n", "\n")
-
-
-def _shared(cells: Cells, source: str) -> dict[str, Any]:
-    prompt, subject = cells.needed("prompt"), cells.needed("subject")
-    # Where a whole prompt comes with its template, that says which mention is the subject.
-    before, slot, _ = cells.text("template").partition(SLOT)
-    return {
-        "prompt": prompt,
-        "subject": subject,
-        "relation": cells.text("relation").strip(),
-        "source": source,
-        "subject_at": len(before) if slot and prompt.startswith(before + subject) else -1,
-        "paraphrases": cells.texts("paraphrases"),
-    }
-
-
-def fact_of(cells: Cells, source: str) -> Fact:
-    return Fact(**_shared(cells, source), object=cells.needed("object"))
-
-
-def request_of(cells: Cells, source: str) -> EditRequest:
-    shared, old, answers = _shared(cells, source), cells.text("object"), cells.texts("neighbour_answers")
-    listed = cells.items("neighbours")
-    if len(answers) not in (0, 1, len(listed)):
-        raise TraceError(f"It has {len(listed)} neighbours and {len(answers)} answers for them: give one for each.")
-    neighbours = []
-    for index, item in enumerate(listed):
-        if isinstance(item, Mapping):
-            own = Cells(item, FIELDS)
-            neighbours.append((own.needed("prompt"), own.needed("object")))
-        else:
-            neighbours.append((_text("neighbours", item), answers[index % len(answers)] if answers else old))
-    generation_prompts = cells.texts("generation_prompts")
-    return EditRequest(
-        **shared, object=cells.needed("new"), old=old, neighbours=neighbours, generation_prompts=generation_prompts
-    )
+    def advice(self, field: str) -> str:
+        """How to supply a field that was not found."""
+        if field in self.columns:
+            return f"check the name in {column_advice(field, '.'.join(self.columns[field]))}"
+        template = ", or give one for all rows, as in --template 'The capital of {} is' (template=...)"
+        return f"say which field holds the {label(field)} with {column_advice(field)}{template * (field == 'prompt')}"

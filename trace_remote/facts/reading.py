@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trace_remote.errors import TraceError
 from trace_remote.facts import bundled
+from trace_remote.facts.building import Builder
+from trace_remote.facts.cells import Cells, SeveralParts, parts_of
 from trace_remote.facts.fact import Fact
-from trace_remote.facts.fields import Cells, fact_of, field_names, plain_name, request_of
+from trace_remote.facts.fields import Layout
+from trace_remote.facts.floats import with_whole_numbers
 from trace_remote.facts.published import PUBLISHED, download
+from trace_remote.facts.records import ABSENT, FieldPath, path_of
 from trace_remote.facts.request import EditRequest, with_paraphrases
+from trace_remote.facts.shapes import rows_of
 from trace_remote.facts.tables import Header, Row, numbered, read_rows, under_header
 
 log = logging.getLogger(__name__)
@@ -25,99 +31,135 @@ NAMED_ROWS = 20
 
 
 def read_facts(
-    source: Any, columns: Mapping[str, str] | None = None, *, skip_bad: bool = False, sheet: str | None = None
+    source: Any,
+    *,
+    columns: Mapping[str, str] | None = None,
+    template: str | None = None,
+    under: str | None = None,
+    skip_bad: bool = False,
+    sheet: str | None = None,
 ) -> list[Fact]:
-    """The facts in a file or a table.
+    """The facts in a file or a table. Of edit requests, it gives the true facts.
 
     Args:
-        source: A JSON, JSON Lines, CSV, TSV, xlsx or Parquet file; "builtin", "known_1000" or "counterfact"; a
-            DataFrame, a Hugging Face dataset or a list of dicts.
-        columns: Your column's name for any field, as in `{"prompt": "question"}`.
+        source: A JSON, JSON Lines, CSV or TSV file, which may be gzipped; an xlsx or Parquet file; "builtin",
+            "known_1000" or "counterfact"; a DataFrame, a Hugging Face dataset or a list of dicts.
+        columns: Your name for any field, or the path to a nested one, as in `{"prompt": "en.src"}`.
+        template: The prompt for rows that have none, as in "The capital of {} is" or "[X] is sold by [Y] .".
+        under: The path to the part of each record to read, such as a language.
         skip_bad: Name a bad row in a warning and go on, instead of stopping at it.
         sheet: Which sheet of a workbook, if several hold facts.
 
     >>> len(read_facts("builtin"))
     300
     """
-    return _read(source, bundled.FACTS, "object", fact_of, columns, skip_bad, sheet)
+    layout = Layout(columns, template, under)
+    return _read(_open(source, bundled.FACTS, layout, "object", sheet), layout, Builder.fact, skip_bad)
 
 
 def read_edits(
-    source: Any, columns: Mapping[str, str] | None = None, *, skip_bad: bool = False, sheet: str | None = None
+    source: Any,
+    *,
+    columns: Mapping[str, str] | None = None,
+    template: str | None = None,
+    under: str | None = None,
+    skip_bad: bool = False,
+    sheet: str | None = None,
 ) -> list[EditRequest]:
     """The edit requests in a file or a table. The arguments are those of `read_facts`."""
-    return _read(source, bundled.EDITS, "new", request_of, columns, skip_bad, sheet)
+    layout = Layout(columns, template, under)
+    return _read(_open(source, bundled.EDITS, layout, "new", sheet), layout, Builder.request, skip_bad)
 
 
 def read_paraphrases(
-    source: Any, columns: Mapping[str, str] | None = None, *, skip_bad: bool = False, sheet: str | None = None
+    source: Any,
+    *,
+    columns: Mapping[str, str] | None = None,
+    template: str | None = None,
+    under: str | None = None,
+    skip_bad: bool = False,
+    sheet: str | None = None,
 ) -> list[EditRequest]:
     """The facts that have several wordings, each once. The arguments are those of `read_facts`."""
-    return with_paraphrases(_read(source, bundled.EDITS, "object", fact_of, columns, skip_bad, sheet))
+    layout = Layout(columns, template, under)
+    facts = _read(_open(source, bundled.EDITS, layout, "object", sheet), layout, Builder.wordings, skip_bad)
+    return with_paraphrases(facts)
 
 
-def _read(
-    source: Any,
-    builtin: Path,
-    answer: str,
-    build: Callable[[Cells, str], Item],
-    columns: Mapping[str, str] | None,
-    skip_bad: bool,
-    sheet: str | None,
-) -> list[Item]:
-    columns = {"object" if field == "old" else field: name for field, name in (columns or {}).items()}
-    names = field_names(columns)
+@dataclass(frozen=True)
+class _Source:
+    where: str
+    """What to call it in messages."""
+    label: str
+    """What to call it in results."""
+    rows: Iterator[Row]
+    under: FieldPath
+    """What is left of the user's `under` for each row."""
+    float_columns: set[str] = field(default_factory=set)
 
-    def is_header(cells: list[str]) -> bool:
-        found = {plain_name(cell) for cell in cells}
-        return "requested_rewrite" in found or all(found & {*names[field]} for field in ("prompt", "subject", answer))
 
-    header = Header(
-        is_header,
-        f"that names the prompt, the subject and the {answer.replace('new', 'new object')}: add one, or say which "
-        f"column is which, as in --column {answer}=NAME (columns={{{answer!r}: NAME}}).",
-        sheet,
-    )
-    where, label, rows = _open(source, builtin, header)
+def _read(source: _Source, layout: Layout, build: Callable[[Builder, Cells], Item], skip_bad: bool) -> list[Item]:
+    builder, where = Builder(source.label), source.where
     items: list[Item] = []
     bad: list[str] = []
-    for place, row in _unwrap(rows) if isinstance(rows, Mapping) else rows:
-        if len(items) + len(bad) == MAX_ROWS:
+    unseen, fields, count, read = dict(layout.columns), "", 0, set()
+
+    def unseen_column() -> str:
+        name, path = next(iter(unseen.items()))
+        return f"It has no column {'.'.join(path)!r} for the {name} among its fields ({fields}): {layout.advice(name)}."
+
+    for count, (place, row) in enumerate(source.rows, 1):
+        if max(count, len(items)) > MAX_ROWS:
             raise TraceError(f"{where} has more than {MAX_ROWS:,} rows: split it, or keep the rows you need.")
+        parts: list[Cells] = []
         try:
             if isinstance(row, TraceError):
                 raise row
-            cells = Cells(row, names)
-            if not items and (absent := [field for field in columns if not cells.has(field)]):
-                raise TraceError(f"It has no column {names[absent[0]][0]!r} for the {absent[0]}: check that name.")
-            items.append(build(cells, label))
-        except TraceError as error:
-            bad.append(f"{where}, {place}: {error}")
+            parts = parts_of(row, layout, source.under)
+            for cells in parts:
+                if unseen:
+                    unseen = {name: path for name, path in unseen.items() if cells.at(path) is ABSENT}
+                    fields = cells.summary()
+            items += [build(builder, cells) for cells in parts]
+            if source.float_columns:
+                read |= {name for cells in parts for name in cells.read}
+        except SeveralParts as error:
+            raise TraceError(f"{where}, {place}: {error}") from None
+        except (TraceError, RecursionError) as error:
+            cause = "It is nested too deeply: flatten it." if isinstance(error, RecursionError) else error
+            bad.append(f"{where}, {place}: {unseen_column() if unseen and parts and not items else cause}")
             if not skip_bad:
                 raise TraceError(f"{bad[0]} To go on without such rows, use --skip-bad (skip_bad=True).") from None
     if not items:
         raise TraceError(bad[0] if bad else f"{where} holds no facts: add rows with a prompt, a subject and an object.")
+    if unseen:
+        raise TraceError(f"{where}: {unseen_column()}")
+    for name in sorted(source.float_columns):
+        if not read.isdisjoint(path_of(name)):
+            builder.note("'.0' is dropped from the whole numbers in {}, as pandas adds it where there is a gap.", name)
+    for note in builder.notes(layout.template):
+        log.warning("%s: %s", where, note)
     for problem in bad[:NAMED_ROWS]:
         log.warning("Skipped %s", problem)
     if bad:
-        log.warning("Skipped %d of the %d rows of %s.", len(bad), len(bad) + len(items), where)
+        log.warning("Skipped %d of the %d rows of %s.", len(bad), count, where)
     return items
 
 
-def _open(source: Any, builtin: Path, header: Header) -> tuple[str, str, Iterator[Row] | Mapping[str, Any]]:
-    """What to call the source in messages and in results, and its rows."""
+def _open(source: Any, builtin: Path, layout: Layout, answer: str, sheet: str | None) -> _Source:
+    header = Header(functools.partial(layout.missing, answer=answer), layout.advice, sheet)
     if isinstance(source, str) and source in (bundled.BUILTIN, *PUBLISHED):
-        path = download(source) if source in PUBLISHED else builtin
-        return str(path), source, read_rows(path, header)
+        return _open_file(download(source) if source in PUBLISHED else builtin, source, header, layout)
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        return str(path), path.name, read_rows(path, header)
+        return _open_file(path, path.name, header, layout)
     where = f"The {type(source).__name__}"
     if hasattr(source, "itertuples"):
         table = source.reset_index(drop=not any(source.index.names), allow_duplicates=True)
         cells = table.astype(object).where(table.notna(), None).itertuples(index=False, name=None)
         places = (f"index {label}" for label in source.index)
-        return where, "", under_header(list(map(str, table.columns)), zip(places, map(list, cells), strict=True))
+        rows = under_header(list(map(str, table.columns)), zip(places, map(list, cells), strict=True))
+        return _Source(where, "", rows, layout.under)
     if isinstance(source, Mapping) and any(hasattr(split, "features") for split in source.values()):
         raise TraceError(
             f"{where} has the splits {', '.join(source)}: pass one, as in dataset[{next(iter(source))!r}]."
@@ -126,45 +168,17 @@ def _open(source: Any, builtin: Path, header: Header) -> tuple[str, str, Iterato
         raise TraceError(
             f"{where} is no source of facts: give a path, a name, a DataFrame, a dataset or a list of dicts."
         )
-    return where, "", source if isinstance(source, Mapping) else numbered(source)
+    return _Source(where, "", *_rows(source, layout))
 
 
-def _unwrap(content: Mapping[str, Any]) -> Iterator[Row]:
-    """The rows of one JSON object: a relation, a table by columns, records under a key or by id, or a single fact."""
-    if isinstance(content.get("samples"), list) and content.get("prompt_templates"):
-        return _relation(content)
-    subjects = next((value for name, value in content.items() if plain_name(name) == "subject"), None)
-    if isinstance(subjects, list | Mapping):
-        table = {name: dict(enumerate(own, 1)) if isinstance(own, list) else own for name, own in content.items()}
-        columns = {name: column for name, column in table.items() if isinstance(column, Mapping)}
-        keys = dict.fromkeys(key for column in columns.values() for key in column)
-        return ((f"record {key}", {name: column.get(key) for name, column in columns.items()}) for key in keys)
-    if subjects is None and "requested_rewrite" not in content:
-        lists = {
-            name: own for name, own in content.items() if isinstance(own, list) and own and isinstance(own[0], dict)
-        }
-        if len(lists) == 1:
-            return numbered(*lists.values())
-        if lists:
-            return iter([("its top level", TraceError(f"It has the lists {', '.join(lists)}: keep one of them."))])
-        if content and all(isinstance(record, Mapping) for record in content.values()):
-            return ((f"record {key}", record) for key, record in content.items())
-    return numbered([content])
+def _open_file(path: Path, label: str, header: Header, layout: Layout) -> _Source:
+    rows, under = _rows(read_rows(path, header), layout, are_numbered=True)
+    float_columns: set[str] = set()
+    rows = with_whole_numbers(rows, lambda: _rows(read_rows(path, header), layout, are_numbered=True)[0], float_columns)
+    return _Source(str(path), label, rows, under, float_columns)
 
 
-def _relation(content: Mapping[str, Any]) -> Iterator[Row]:
-    """The layout of Hernandez et al.: a relation's templates, and its samples."""
-    templates = content["prompt_templates"]
-    first, *others = templates if isinstance(templates, list) else [templates]
-    shared = {"prompt": first, "paraphrases": others, "relation": content.get("name")}
-
-    def unescaped(text: Any) -> Any:
-        # That collection escapes its accents twice.
-        return (
-            re.sub(r"\\u([0-9a-f]{4})", lambda match: chr(int(match[1], 16)), text) if isinstance(text, str) else text
-        )
-
-    return numbered(
-        shared | {name: unescaped(value) for name, value in sample.items()} if isinstance(sample, dict) else sample
-        for sample in content["samples"]
-    )
+def _rows(content: Any, layout: Layout, are_numbered: bool = False) -> tuple[Iterator[Row], FieldPath]:
+    if isinstance(content, Mapping):
+        return rows_of(content, layout, layout.under)
+    return content if are_numbered else numbered(content), layout.under

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
 from trace_remote.errors import TraceError
-from trace_remote.facts.fact import Fact, clean_prompts, content_id, require_text
+from trace_remote.facts.fact import Fact, as_text, clean_prompts, content_id, is_placeholder, listed
 
 log = logging.getLogger(__name__)
 
@@ -22,23 +23,22 @@ class EditRequest(Fact):
     """
 
     old: str = field(default="", kw_only=True)
-    """The true object. Without it there is no preference to measure, only exact match."""
+    """The true object. Without it there is no preference to measure, only exact match. A placeholder such
+    as `<|endoftext|>` counts as none."""
     neighbours: Sequence[Any] = field(default=(), kw_only=True, repr=False)
     """Prompts whose answer should not change, each with that answer. A prompt alone has the answer `old`."""
     generation_prompts: Sequence[str] = field(default=(), kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
+        _require_one("new object", self.object)
         super().__post_init__()
-        if self.old:
-            require_text("old object", self.old)
-        listed = [self.neighbours] if isinstance(self.neighbours, str) else self.neighbours
-        pairs = [(neighbour, self.old) if isinstance(neighbour, str) else neighbour for neighbour in listed]
-        for _, answer in pairs:
-            require_text("neighbours' answer (the old object, as a rule)", answer)
+        old = _one_answer("old object", self.old)
+        given = self.neighbours.items() if isinstance(self.neighbours, Mapping) else listed(self.neighbours)
+        pairs = [_with_answer(neighbour, old) for neighbour in given]
         prompts = clean_prompts("neighbour", [prompt for prompt, _ in pairs])
         cleaned = {
-            "old": self.old.strip(),
-            "neighbours": tuple(zip(prompts, (answer.strip() for _, answer in pairs), strict=True)),
+            "old": old,
+            "neighbours": tuple(zip(prompts, (answer for _, answer in pairs), strict=True)),
             "generation_prompts": clean_prompts("generation prompt", self.generation_prompts, self.subject),
         }
         for name, value in cleaned.items():
@@ -47,6 +47,32 @@ class EditRequest(Fact):
     @property
     def id(self) -> str:
         return content_id([super().id, self.old, self.paraphrases, self.neighbours, self.generation_prompts])
+
+
+def _require_one(name: str, value: Any) -> None:
+    if isinstance(value, Sized) and len(answers := listed(value)) > 1:
+        raise TraceError(f"The {name} is {value!r:.60}, and an edit is scored on one: write {answers[0]!r:.60}.")
+
+
+def _one_answer(name: str, value: Any) -> str:
+    """The answer as text, or "" if there is none."""
+    _require_one(name, value)
+    answer = next(iter(listed(value)), "")
+    if answer == "" or (isinstance(answer, float) and math.isnan(answer)):
+        return ""
+    answer = as_text(name, answer).strip()
+    return "" if is_placeholder(answer) else answer
+
+
+def _with_answer(neighbour: Any, old: str) -> tuple[str, str]:
+    pair = [neighbour, old] if isinstance(neighbour, str) else listed(neighbour)
+    if len(pair) != 2 or pair[0] == "prompt":
+        raise TraceError(f"The neighbour {neighbour!r:.60} is not a prompt: write neighbours=[(prompt, answer), ...].")
+    if not (answer := _one_answer("neighbour's answer", pair[1])):
+        raise TraceError(
+            f"The neighbour {pair[0]!r:.60} has no answer: give it one, as in (prompt, answer), or give the old object."
+        )
+    return pair[0], answer
 
 
 def without_conflicts(requests: Iterable[EditRequest], skip: bool = False) -> list[EditRequest]:
@@ -75,7 +101,7 @@ def with_paraphrases(facts: Iterable[Fact]) -> list[EditRequest]:
     """Each fact that has several wordings, once. Facts with one subject, relation and object are wordings of one."""
     groups: dict[tuple[str, ...], list[Fact]] = {}
     for fact in facts:
-        groups.setdefault((fact.subject, fact.relation, fact.object), []).append(fact)
+        groups.setdefault((fact.subject.casefold(), fact.relation, fact.object), []).append(fact)
     merged = []
     for first, *others in groups.values():
         _, *paraphrases = dict.fromkeys(
@@ -83,7 +109,8 @@ def with_paraphrases(facts: Iterable[Fact]) -> list[EditRequest]:
         )
         if paraphrases:
             fields = (first.prompt, first.subject, first.object, first.relation, first.source, first.subject_at)
-            merged.append(EditRequest(*fields, paraphrases=paraphrases, old=getattr(first, "old", "")))
+            aliases = [alias for fact in (first, *others) for alias in fact.aliases]
+            merged.append(EditRequest(*fields, paraphrases=paraphrases, aliases=aliases, old=getattr(first, "old", "")))
     if not merged:
         raise TraceError("None of these facts has a paraphrase: add a paraphrases column, or a row for each wording.")
     return merged

@@ -6,15 +6,14 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO, TypeAlias
+from typing import Any, TypeAlias
 
 from trace_remote.errors import TraceError, first_line
+from trace_remote.facts.fields import label
+from trace_remote.facts.files import format_of, open_text, readable, require_small, text_lines
 
-MAX_FILE_BYTES = 2**28
-MAX_LINE_CHARACTERS = 2**24
 TITLE_ROWS = 50
 Row: TypeAlias = tuple[str, Any]
 """Its place in the file, such as "line 3", and its content: a dict, (name, value) pairs, or the error that it is."""
@@ -24,38 +23,27 @@ Row: TypeAlias = tuple[str, Any]
 class Header:
     """How to know a table's header from the title above it."""
 
-    matches: Callable[[list[str]], bool]
-    advice: str
-    """What to tell a user whose table has none."""
+    missing: Callable[[list[str]], list[str]]
+    """The needed fields that these cells do not name."""
+    advice: Callable[[str], str]
+    """How a user supplies such a field."""
     sheet: str | None = None
 
-
-@contextmanager
-def readable(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise TraceError(f"{path} is not UTF-8 text: save it as UTF-8 (in Excel, as 'CSV UTF-8').") from error
-    except OSError as error:
-        raise TraceError(f"Can't read {path}: {error.strerror or first_line(error)}. Check the path.") from error
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    with readable(path), path.open(encoding="utf-8-sig", newline="") as file:
-        yield file
-
-
-def text_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
-    with open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
-            if len(line) == MAX_LINE_CHARACTERS:
-                raise TraceError(
-                    f"{path}, line {number}, is over {len(line):,} characters long: write a record a line."
-                )
-            if line.strip():
-                yield number, line
+    def refusal(self, path: Path, candidates: Iterable[list[str]]) -> TraceError:
+        """What the row that is most like a header lacks."""
+        filled = ([cell.strip() for cell in cells if cell.strip()] for cells in candidates)
+        best = min(filled, key=lambda cells: (len(self.missing(cells)), -len(cells)), default=[])
+        missing, found = self.missing(best), f"{', '.join(best)!r:.300}"
+        if missing == self.missing([]):
+            return TraceError(
+                f"{path} has no header that names its {', '.join(map(label, missing))} "
+                f"(the likeliest row is {found}): add one, or {self.advice(missing[-1])}. If a column holds whole "
+                "records, name it with --under NAME (under='NAME')."
+            )
+        return TraceError(
+            f"{path} has no column for the {' or the '.join(map(label, missing))} among {found}: "
+            f"{'; '.join(map(self.advice, missing))}."
+        )
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -96,7 +84,7 @@ def json_lines(path: Path, header: Header | None = None) -> Iterator[Row]:
             yield f"line {number}", error
 
 
-def _json_rows(path: Path, header: Header) -> Iterator[Row] | dict[str, Any]:
+def json_rows(path: Path, header: Header | None = None) -> Iterator[Row] | dict[str, Any]:
     with open_text(path) as file:
         text = file.read()
     try:
@@ -127,10 +115,11 @@ def _delimited_rows(path: Path, header: Header) -> Iterator[Row]:
         lines = file.readlines()
     top = lines[:TITLE_ROWS]
     # The delimiter is the one that yields a header, and anything above the header is a title.
-    found = ((start, mark) for start, line in enumerate(top) for mark in ",;\t|" if header.matches(split(line, mark)))
-    start, delimiter = next(found, (0, ""))
+    candidates = {(start, mark): split(line, mark) for start, line in enumerate(top) for mark in ",;\t|"}
+    found = (where for where, cells in candidates.items() if not header.missing(cells))
+    start, delimiter = min(found, key=lambda where: (where[0], -len(candidates[where])), default=(0, ""))
     if not delimiter:
-        raise TraceError(f"{path} has no header {header.advice}")
+        raise header.refusal(path, candidates.values())
     names = split(top[start], delimiter)
     while not names[-1].strip():
         names.pop()
@@ -181,7 +170,7 @@ def parquet_rows(path: Path, header: Header | None = None) -> Iterator[Row]:
 
 
 READERS: dict[str, Callable[[Path, Header], Iterator[Row] | dict[str, Any]]] = {
-    ".json": _json_rows,
+    ".json": json_rows,
     ".jsonl": json_lines,
     ".ndjson": json_lines,
     ".csv": _delimited_rows,
@@ -194,11 +183,7 @@ READERS: dict[str, Callable[[Path, Header], Iterator[Row] | dict[str, Any]]] = {
 
 def read_rows(path: Path, header: Header) -> Iterator[Row] | dict[str, Any]:
     """The file's rows, or its one JSON object."""
-    if path.suffix.lower() not in READERS:
+    if format_of(path) not in READERS:
         raise TraceError(f"Can't tell the format of {path}: use a {', '.join(READERS)} file, or 'builtin'.")
-    with readable(path):
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise TraceError(
-                f"{path} is larger than {MAX_FILE_BYTES // 2**20} MB: split it, or keep the rows you need."
-            )
-    return READERS[path.suffix.lower()](path, header)
+    require_small(path, "split it, or keep the rows you need")
+    return READERS[format_of(path)](path, header)

@@ -15,7 +15,8 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from trace_remote.errors import TraceError, first_line
-from trace_remote.facts.tables import MAX_FILE_BYTES, TITLE_ROWS, Header, Row, readable, under_header
+from trace_remote.facts.files import MAX_FILE_BYTES, readable
+from trace_remote.facts.tables import TITLE_ROWS, Header, Row, under_header
 
 MAX_COLUMNS = 256
 
@@ -41,15 +42,17 @@ def workbook_rows(path: Path, header: Header) -> Iterator[Row]:
 def _table(path: Path, book: Any, header: Header) -> Iterator[Row]:
     if header.sheet not in (None, *book.sheetnames):
         raise TraceError(f"{path} has no sheet {header.sheet!r}: choose from {', '.join(book.sheetnames)}.")
-    tables = {}
+    tables, candidates = {}, []
     for sheet in book.worksheets:
         if sheet.title == header.sheet or (header.sheet is None and sheet.sheet_state == "visible"):
             rows = _cells(sheet)
-            top = ([str(cell or "") for cell in cells] for _, cells in itertools.islice(rows, TITLE_ROWS))
-            if names := next(filter(header.matches, top), None):
-                tables[sheet.title] = under_header(names, rows)
+            for _, cells in itertools.islice(rows, TITLE_ROWS):
+                candidates.append(["" if cell is None else str(cell) for cell in cells])
+                if not header.missing(candidates[-1]):
+                    tables[sheet.title] = under_header(candidates[-1], rows)
+                    break
     if not tables:
-        raise TraceError(f"{path} has no header {header.advice}")
+        raise header.refusal(path, candidates)
     if len(tables) > 1:
         raise TraceError(f"{path} has facts on several sheets: choose from {', '.join(tables)} with sheet= (--sheet).")
     return tables.popitem()[1]
