@@ -152,7 +152,7 @@ def test_facts_have_their_own_noise_unless_it_is_shared(tiny):
 
     assert seeds(tr.Noise())[0] != seeds(tr.Noise())[1]
     assert seeds(tr.Noise(shared=True)) == [1, 1]
-    p = [float(tr.sever(tiny, first, tr.Noise(seed=seed)).p_corrupted.item()) for seed in (1, 1, 2)]
+    p = [float(tr.sever(tiny, first, noise=tr.Noise(seed=seed)).p_corrupted.item()) for seed in (1, 1, 2)]
     assert p[0] == p[1] != p[2]
 
 
@@ -160,7 +160,7 @@ def test_sigma_is_the_std_of_the_embedding_modules_output_without_bos():
     hf, tokenizer = families.build("gemma2"), families.tokenizer(bos=True)
     subjects = ["Peru", "Roman Republic", "Peru"]
     ids = torch.tensor([token for subject in subjects for token in tokenizer(subject)["input_ids"][1:]])
-    result = tr.sever(tr.load(hf, tokenizer=tokenizer), FACT, tr.Noise(subjects=subjects))
+    result = tr.sever(tr.load(hf, tokenizer=tokenizer), FACT, noise=tr.Noise(subjects=subjects))
     assert result.noise_std == pytest.approx(3 * hf.get_input_embeddings()(ids).std(correction=0).item(), rel=1e-5)
 
 
@@ -181,10 +181,10 @@ def test_kernels_change_neither_numbers_nor_the_callers_model(name, kernels):
 def test_weights_changed_in_place_are_noticed(tmp_path):
     hf = families.build("llama")
     model = tr.load(hf, tokenizer=families.tokenizer())
-    tr.sever(model, FACT, NOISE, tmp_path)
+    tr.sever(model, FACT, noise=NOISE, store=tmp_path)
     weight = hf.model.layers[1].mlp.down_proj.weight.data
     weight.copy_(weight.flip(0))
-    assert_severing(own(tr.sever(model, FACT, NOISE, tmp_path), FACT), truth_of(model, FACT))
+    assert_severing(own(tr.sever(model, FACT, noise=NOISE, store=tmp_path), FACT), truth_of(model, FACT))
     assert len(tr.open_store(tmp_path).runs) == 2
 
 
@@ -216,7 +216,7 @@ def test_an_overflow_is_refused_and_not_stored(tiny, tmp_path):
 
 
 def test_positions_that_were_not_restored_are_nan(tiny):
-    whole, part = (own(tr.restore(tiny, FACT, positions), FACT) for positions in ("all", "subject_last"))
+    whole, part = (own(tr.restore(tiny, FACT, positions=where), FACT) for where in ("all", "subject_last"))
     last = int(whole.subject_end) - 1
     close(part.p_restored[:, last], whole.p_restored[:, last])
     assert np.isnan(part.p_restored.drop_sel(position=last)).all()

@@ -13,7 +13,7 @@ from trace_remote.engine.changes import apply_change
 from trace_remote.models.sites import module_at, skip_head, tensor_of
 
 if TYPE_CHECKING:
-    from trace_remote.engine.branches import Case, Part, Table
+    from trace_remote.engine.branches import Case, Corruption, Part, Table
     from trace_remote.models.layout import Layout
 
 
@@ -54,6 +54,11 @@ def look_up(base: Base, record: torch.Tensor, refs: np.ndarray) -> torch.Tensor:
     return record.index_select(0, to_device(rows.ravel(), record)).view(*rows.shape, record.shape[-1])
 
 
+def draw_noise(source: np.random.RandomState, corruption: Corruption, samples: int, width: int) -> torch.Tensor:
+    """(sample, token, width): the noise of the source's next samples."""
+    return torch.from_numpy(corruption["std"] * source.randn(samples, corruption["end"] - corruption["start"], width))
+
+
 def add_noise(model: Any, layout: Layout, noise: torch.Tensor) -> None:
     """Inside a trace: corrupt the embeddings."""
     embedding = module_at(model, layout["embedding"])
@@ -73,8 +78,10 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table, attn_i
         ids[:, index, : len(text)] = torch.tensor(text)
         if corruption := case["corruption"]:
             start, end = corruption["start"], corruption["end"]
-            draws = np.random.RandomState(corruption["seed"]).randn(samples, end - start, noise.shape[-1])
-            noise[1:, index, start:end] = torch.from_numpy(corruption["std"] * draws[:, : length - start])
+            drawn = corruption.get("noise")
+            if drawn is None:
+                drawn = draw_noise(np.random.RandomState(corruption["seed"]), corruption, samples, noise.shape[-1])
+            noise[1:, index, start:end] = drawn[:, : length - start]
             if subjects := corruption.get("subjects"):
                 ids[1:, index, start:end] = torch.tensor(subjects)[
                     torch.arange(samples) % len(subjects), : length - start

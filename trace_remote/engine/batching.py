@@ -1,10 +1,28 @@
-"""Cut cases into jobs of about a given amount of work."""
+"""Cut work into portions of bounded size. `portions` runs on NDIF too: see `job.py` for what that allows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
-from trace_remote.engine.branches import Case
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator, Sequence
+
+    from trace_remote.engine.branches import Case
+
+MOST_TOP_TOKENS = 2**23
+"""In a job's answers. They cost little work, but are all held until the job has been stored."""
+
+
+def portions(sizes: Sequence[int], most: int) -> Iterator[slice]:
+    """Runs of items whose sizes add up to no more than `most`. A larger item is alone."""
+    first = total = 0
+    for index, size in enumerate(sizes):
+        if index > first and total + size > most:
+            yield slice(first, index)
+            first, total = index, 0
+        total += size
+    if sizes:
+        yield slice(first, len(sizes))
 
 
 def work(case: Case, layers: int) -> int:
@@ -22,14 +40,14 @@ def batches(
 ) -> Iterator[dict[str, Case]]:
     """Cut cases into jobs. `most_work` is asked anew for each, so that it can follow the measured speed."""
     job: dict[str, Case] = {}
-    total = 0
+    total = total_top = 0
     for label in labels:
         case = plan(label)
-        cost = work(case, layers)
-        if job and (total + cost > most_work() or len(job) == most_cases):
+        cost, top = work(case, layers), len(case["branches"]) * len(case["reads"]) * case["top_k"]
+        if job and (total + cost > most_work() or total_top + top > MOST_TOP_TOKENS or len(job) == most_cases):
             yield job
-            job, total = {}, 0
+            job, total, total_top = {}, 0, 0
         job[label] = case
-        total += cost
+        total, total_top = total + cost, total_top + top
     if job:
         yield job

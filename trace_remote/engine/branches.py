@@ -36,6 +36,8 @@ class Corruption(TypedDict):
     seed: int | list[int]
     subjects: NotRequired[list[list[int]]]
     """Tokens to stand from `start` to `end`. The samples take these in turn."""
+    noise: NotRequired[torch.Tensor]
+    """(sample, token, width): the noise, where it has been drawn already."""
 
 
 class Case(TypedDict):
@@ -120,7 +122,8 @@ def tabulate(cases: list[Case], layers: int) -> tuple[Table, list[list[int]]]:
         [rows.setdefault((index, simplify(branch, case, layers)), len(rows)) for branch in case["branches"]]
         for index, case in enumerate(cases)
     ]
-    columns, patches = [], []
+    columns = []
+    patches: list[int] = []
     vectors = list({name: None for case in cases for name in case.get("vectors", ())})
     constants = {name: 2 * span + index for index, name in enumerate(["zero", *vectors])}
     parts: dict[Part, int] = {}
@@ -135,7 +138,7 @@ def tabulate(cases: list[Case], layers: int) -> tuple[Table, list[list[int]]]:
             if not isinstance(module, str):
                 ref += PART * parts.setdefault(module, 1 + len(parts))
                 module = "attn"
-            patches.append((row, MODULES.index(module), position, first, stop, ref))
+            patches += (row, MODULES.index(module), position, first, stop, ref)
     is_read = np.zeros((len(cases), length), dtype=bool)
     for index, case in enumerate(cases):
         is_read[index, case["reads"]] = True

@@ -15,6 +15,8 @@ import torch
 from trace_remote.engine.base import look_up, run_base
 from trace_remote.engine.branches import states_at_birth, tabulate, take
 from trace_remote.engine.packed import run_packed
+from trace_remote.engine.passes import passes
+from trace_remote.engine.pieces import MOST_TABLE_BYTES, run_in_pieces, table_bytes
 from trace_remote.engine.plain import run_plain
 from trace_remote.engine.readout import read_out_in_batches
 from trace_remote.engine.schedule import schedule
@@ -49,41 +51,34 @@ def run_job(model: Any, layout: Layout, budget: Budget, path: Path, cases: list[
     answers: dict[int, Answer] = {}
     has_patches = any(patches for case in cases for _, patches in case["branches"])
     budget = {**budget, "narrow_attention": budget["narrow_attention"] and path == "packed" and has_patches}
+
+    def run_alone(case: Case) -> Answer:
+        return _run_group(model, layout, path, budget, [case])[0]
+
     with torch.no_grad():
         for group in _groups(cases, budget["base"] // (1 + budget["narrow_attention"])):
-            found = _run_group(model, layout, path, budget, [cases[index] for index in group])
+            if len(group) == 1:
+                found = [run_in_pieces(run_alone, cases[group[0]], layout, budget["base"])]
+            else:
+                found = _run_group(model, layout, path, budget, [cases[index] for index in group])
             answers.update(zip(group, found, strict=True))
     return [answers[index] for index in range(len(cases))]
 
 
 def _groups(cases: list[Case], tokens: int) -> Iterator[list[int]]:
-    """Cases of like length whose base runs fit in the budget together."""
+    """Cases of like length whose base runs and tables fit in the budget together. A larger case is alone."""
     group: list[int] = []
+    runs = 1 + cases[0]["samples"] if any(case["corruption"] for case in cases) else cases[0]["samples"]
+    held = 0
     for index in sorted(range(len(cases)), key=lambda index: cases[index]["reads"][-1]):
         case = cases[index]
-        runs = 1 + case["samples"] if case["corruption"] else 1
-        if group and (len(group) + 1) * runs * (case["reads"][-1] + 1) > tokens:
+        size = sum(table_bytes(case, case["branches"]))
+        if group and ((len(group) + 1) * runs * (case["reads"][-1] + 1) > tokens or held + size > MOST_TABLE_BYTES):
             yield group
-            group = []
+            group, held = [], 0
         group.append(index)
+        held += size
     yield group
-
-
-def passes(table: Table, layers: int, packed: bool, slots: int) -> list[np.ndarray]:
-    """The table's rows, cut into passes of about `slots` tokens a sample."""
-    # A packed branch joins at its own birth, so what counts is sharing context and touching one module only.
-    # A plain one starts with its pass's earliest.
-    module = np.zeros_like(table["case"])
-    np.maximum.at(module, table["patches"][:, 0], table["patches"][:, 1])
-    order = np.lexsort(
-        (table["start"], table["birth"], table["case"], module) if packed else (table["end"], table["birth"])
-    )
-    runs = table["birth"][order] < layers
-    cost = (table["end"] - table["start"] if packed else table["end"])[order][runs]
-    count = -(-cost.sum() // max(slots, 1))
-    number = (cost.cumsum() - cost) * count // max(cost.sum(), 1)
-    cut = [*np.split(order[runs], np.flatnonzero(np.diff(number)) + 1), order[~runs]]
-    return [rows for rows in cut if len(rows)]
 
 
 def final_states(model: Any, layout: Layout, path: Path, budget: Budget, base: Base, table: Table) -> torch.Tensor:
@@ -100,9 +95,9 @@ def final_states(model: Any, layout: Layout, path: Path, budget: Budget, base: B
 def _run_group(model: Any, layout: Layout, path: Path, budget: Budget, cases: list[Case]) -> list[Answer]:
     layers, samples, top_k = len(layout["hidden"]), cases[0]["samples"], cases[0]["top_k"]
     table, where = tabulate(cases, layers)
-    fits = (1 + samples) * table["span"] <= 2 * budget["base"]  # one case alone may exceed any budget
+    fits = (1 + samples) * table["span"] <= budget["base"]  # one sample of a long text may exceed any budget
     base = run_base(model, layout, cases, table, budget["narrow_attention"] and fits)
-    cut = passes(table, layers, path.startswith("packed"), budget["block"] // samples)
+    cut = passes(table, layers, path, budget["block"] // samples, budget["row"])
     order = np.concatenate(cut)
     scored = [_scored_tokens(case) for case in cases]
 

@@ -27,21 +27,27 @@ class Sample(TypedDict):
 
 def sample_texts(model: Any, layout: Layout, budget: Budget, samples: list[Sample], top_k: int) -> list[list[int]]:
     """Each sample's tokens, each drawn from the `top_k` likeliest."""
-    order = sorted(range(len(samples)), key=lambda index: len(samples[index]["start"]))
-    longest = max(sample["length"] for sample in samples)
+    texts = [list(sample["start"]) for sample in samples]
+    unfinished = [index for index, sample in enumerate(samples) if len(sample["start"]) < sample["length"]]
+    if not unfinished:
+        return texts
+    order = sorted(unfinished, key=lambda index: len(texts[index]))
+    longest = max(samples[index]["length"] for index in order)
     # A cache holds two states of a token for each layer, where a base run holds three and more besides.
-    rows = min(budget["head"], (4 * budget["base"] if layout["cache"] else budget["block"]) // longest)
-    texts: dict[int, list[int]] = {}
+    held = 4 * budget["base"] if layout["cache"] else budget["block"]
+    # The first pass takes the starts whole.
+    rows = min(budget["head"], held // longest, budget["block"] // len(texts[order[-1]]))
     with torch.no_grad():
         for batch in np.array_split(order, -(-len(order) // max(rows, 1))):
             written = _sample_batch(model, layout, [samples[index] for index in batch], top_k)
-            texts.update(zip(batch.tolist(), written, strict=True))
-    return [texts[index] for index in range(len(samples))]
+            for index, text in zip(batch, written, strict=True):
+                texts[index] = text
+    return texts
 
 
 def _sample_batch(model: Any, layout: Layout, samples: list[Sample], top_k: int) -> list[list[int]]:
     """All rows advance from the shortest start, a longer one reading its own tokens, so nothing is ever padded."""
-    lengths = [max(sample["length"], len(sample["start"])) for sample in samples]
+    lengths = [sample["length"] for sample in samples]
     ids = padded([sample["start"] + [0] * (max(lengths) - len(sample["start"])) for sample in samples])
     given = torch.tensor([len(sample["start"]) for sample in samples])
     draws = torch.tensor(np.array([np.random.RandomState(sample["seed"]).rand(max(lengths)) for sample in samples]))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import nnsight
 import torch
 
+from trace_remote.engine.batching import portions
 from trace_remote.engine.changes import apply_changes
 from trace_remote.engine.readout import read_out_in_batches
 from trace_remote.models.sites import module_at, skip_head, tensor_of
@@ -22,6 +23,8 @@ Continuation: TypeAlias = tuple[list[int], list[int]]
 
 PASS_COST = 40
 """Fetching the weights for one more pass costs about as much as this many tokens of padding."""
+MOST_INDEX_BYTES = 2**26
+"""For the lists that say where the texts that run together are read."""
 
 
 def batches_by_length(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
@@ -47,6 +50,13 @@ def score_texts(
     model: Any, layout: Layout, budget: Budget, continuations: list[Continuation]
 ) -> list[tuple[list[float], list[int]]]:
     """For each scored token of each continuation: its log-probability, and the likeliest token in its place."""
+    cut = portions([32 * len(given) + 1000 * len(scored) for given, scored in continuations], MOST_INDEX_BYTES)
+    return [answer for portion in cut for answer in _score_together(model, layout, budget, continuations[portion])]
+
+
+def _score_together(
+    model: Any, layout: Layout, budget: Budget, continuations: list[Continuation]
+) -> list[tuple[list[float], list[int]]]:
     texts = [(*given, *scored[:-1]) for given, scored in continuations]
     # A text that begins another needs no row of its own, and sorting puts it just before that one.
     rows: list[tuple[int, ...]] = []
