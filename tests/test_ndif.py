@@ -68,8 +68,8 @@ def test_remote_equals_local(name, sandboxed, trained, monkeypatch, new_jobs):
     assert tr.known(there, tr.read_facts("builtin")[:20], n=5) == tr.known(here, tr.read_facts("builtin")[:20], n=5)
     positions = "all" if name == GPT2 else "subject_last"
     for experiment in (
-        lambda model: tr.restore(model, FACTS, positions, noise=NOISE),
-        lambda model: tr.sever(model, FACTS, NOISE),
+        lambda model: tr.restore(model, FACTS, positions=positions, noise=NOISE),
+        lambda model: tr.sever(model, FACTS, noise=NOISE),
         lambda model: tr.knockout(model, FACTS, top=50),
     ):
         found = experiment(there)
@@ -102,7 +102,9 @@ def test_the_built_wheel_runs_a_study_with_no_weights(tmp_path, trained):
     assert not list((tmp_path / "hf").rglob("*.safetensors"))
     written = [path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file()]
     assert all(KEY.encode() not in content for content in (done.stdout, done.stderr, *written))
-    expected = tr.sever(trained(), tr.known(trained(), tr.read_facts("builtin"), 2), NOISE, tmp_path / "store")
+    expected = tr.sever(
+        trained(), tr.known(trained(), tr.read_facts("builtin"), n=2), noise=NOISE, store=tmp_path / "store"
+    )
     assert_same(tr.open_store(tmp_path / "store", backend="ndif")["severing"], expected)
 
 
@@ -121,7 +123,8 @@ def test_a_killed_client_collects_its_jobs(small_jobs, trained, tmp_path, new_jo
     noise = tr.Noise(std=0.4)
     script = (
         "import trace_remote as tr, trace_remote.engine.remote as remote; remote.JOB_SECONDS = 1e-6;"
-        f"tr.sever(tr.load('{GPT2}', remote=True), tr.read_facts('builtin')[:6], tr.Noise(std=0.4), {str(tmp_path)!r})"
+        f"model = tr.load('{GPT2}', remote=True);"
+        f"tr.sever(model, tr.read_facts('builtin')[:6], noise=tr.Noise(std=0.4), store={str(tmp_path)!r})"
     )
     with subprocess.Popen([sys.executable, "-c", script]) as client:
         control.wait_for(
@@ -132,7 +135,7 @@ def test_a_killed_client_collects_its_jobs(small_jobs, trained, tmp_path, new_jo
     noted = noted_facts(tmp_path)
     assert noted - stored
     before = new_jobs()
-    assert_same(tr.sever(model, facts, noise, tmp_path), tr.sever(trained(), facts, noise))
+    assert_same(tr.sever(model, facts, noise=noise, store=tmp_path), tr.sever(trained(), facts, noise=noise))
     assert new_jobs() - before == 6 - len(stored | noted)
     # The kill can fall between storing a job's facts and forgetting the job.
     assert noted_facts(tmp_path) <= stored
@@ -176,7 +179,7 @@ def test_an_oversized_job_is_split_even_within_a_fact(trained, monkeypatch, capl
     model = tr.load(GPT2, remote=True)
     nnsight.register(__name__)
     monkeypatch.setattr(remote, "run_job", too_big_above(35, message))
-    assert_same(tr.sever(model, FACTS, NOISE), tr.sever(trained(), FACTS, NOISE))
+    assert_same(tr.sever(model, FACTS, noise=NOISE), tr.sever(trained(), FACTS, noise=NOISE))
     assert caplog.text.count("in halves") == 3  # the job of both facts, then that of each
 
 
@@ -184,10 +187,10 @@ def test_waiting_is_bounded_and_the_jobs_are_kept(small_jobs, tmp_path, monkeypa
     model, facts = small_jobs
     monkeypatch.setenv("TRACE_REMOTE_WAIT_MINUTES", "0")
     with pytest.raises(tr.TraceError, match="run the same command later"):
-        tr.sever(model, facts[:2], tr.Noise(std=0.4), tmp_path)
+        tr.sever(model, facts[:2], noise=tr.Noise(std=0.4), store=tmp_path)
     monkeypatch.delenv("TRACE_REMOTE_WAIT_MINUTES")
     before = new_jobs()
-    assert tr.sever(model, facts[:2], tr.Noise(std=0.4), tmp_path).p_clean.notnull().all()
+    assert tr.sever(model, facts[:2], noise=tr.Noise(std=0.4), store=tmp_path).p_clean.notnull().all()
     assert new_jobs() == before
 
 
@@ -245,8 +248,8 @@ def test_edits_are_made_on_a_trusted_server_and_applied_in_a_sandbox(trained, tm
     edit, made_there = (tr.edit(model, request, **settings) for model in (here, trusted))
     for ours, theirs in zip(*edit.changes.values(), *made_there.changes.values(), strict=True):
         assert (ours - theirs).norm() < 0.02 * ours.norm()
-    assert tr.evaluate(here, request, False, edit=made_there).greedy.values[1, 0] == request.object
-    assert tr.edit(trusted, request, "ft", layer=9, strength=2).failed == []
+    assert tr.evaluate(here, request, generate=False, edit=made_there).greedy.values[1, 0] == request.object
+    assert tr.edit(trusted, request, method="ft", layer=9, strength=2).failed == []
 
     monkeypatch.setenv("TRACE_REMOTE_SANDBOX", "1")
     sandboxed = tr.load(GPT2, remote=True)
@@ -260,7 +263,16 @@ def test_edits_are_made_on_a_trusted_server_and_applied_in_a_sandbox(trained, tm
     found, expected = (tr.evaluate(model, request, edit=edit) for model in (sandboxed, here))
     xr.testing.assert_allclose(found.drop_vars("metadata"), expected.drop_vars("metadata"), atol=1e-3)
     with edit.applied(sandboxed), edit.applied(here):
-        assert_same(*(tr.sever(model, request, tr.Noise(std=0.4, samples=2)) for model in (sandboxed, here)))
+        assert_same(*(tr.sever(model, request, noise=tr.Noise(std=0.4, samples=2)) for model in (sandboxed, here)))
+
+
+def test_a_fact_runs_in_pieces_in_a_sandbox(trained, monkeypatch):
+    monkeypatch.setenv("TRACE_REMOTE_SANDBOX", "1")
+    long, noise = tr.Fact("The" + " very" * 70 + " old city of {} is in", "Rome", "Italy"), tr.Noise(std=0.4, samples=3)
+    branches = {layer: tr.Patch("mlp", layer) for layer in (1, 9)}
+    models = tr.load(GPT2, remote=True), trained()
+    models[0]._halvings = 3  # room for one sample at a time
+    assert_same(*(tr.patch(model, long, branches, noise=noise) for model in models))
 
 
 def test_heads_edges_patches_and_swaps_in_a_sandbox(trained, tmp_path, monkeypatch):
@@ -268,9 +280,9 @@ def test_heads_edges_patches_and_swaps_in_a_sandbox(trained, tmp_path, monkeypat
     noise, pool = tr.Noise(std=0.4, samples=1), tr.read_facts("builtin")
     branches = {"heads": tr.Patch("attn", [3, 9], "last", heads=[1, 4]), "own": tr.Patch("mlp", 2, value=[0.1] * 768)}
     models = tr.load(GPT2, remote=True), trained()
-    assert_same(*(tr.patch(model, FACTS[0], branches, noise) for model in models))
+    assert_same(*(tr.patch(model, FACTS[0], branches, noise=noise) for model in models))
     experiments = [tr.EdgeKnockout(), tr.variations(pool)[1]]
-    there, here = (tr.study(model, pool[:8], 1, tmp_path, experiments=experiments).results for model in models)
+    there, here = (tr.study(model, pool[:8], n=1, store=tmp_path, experiments=experiments).results for model in models)
     assert_same(there["edge_knockout"], here["edge_knockout"])
     assert here["variation_swap"].score_restored.notnull().all()
     np.testing.assert_allclose(there["variation_swap"].score_restored, here["variation_swap"].score_restored, atol=1e-3)

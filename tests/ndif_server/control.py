@@ -25,6 +25,7 @@ API, REDIS, S3, RAY, RAY_CLIENT, DASHBOARD = 18001, 18002, 18003, 18004, 18005, 
 HOST = f"http://127.0.0.1:{API}"
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 SERVICES = ("api", "ray", "minio", "redis")
+DEPLOY_WAITS = (0, 5, 15, 45, 90)
 
 
 def environment():
@@ -78,7 +79,10 @@ def install():
 def run(*command, **variables):
     with (PREFIX / "setup.log").open("a") as log:
         options = {"env": environment() | variables, "cwd": PREFIX, "stdout": log, "stderr": log, "timeout": 300}
-        return subprocess.run(command, check=False, **options).returncode == 0
+        try:
+            return subprocess.run(command, check=False, **options).returncode == 0
+        except subprocess.TimeoutExpired:
+            return False
 
 
 def start(name, *command, **variables):
@@ -136,8 +140,14 @@ def start_api():
 
 
 def deploy(model, *options):
-    if not run("ndif", "deploy", model, "--task", "text-generation", "--pinned", *options):
-        sys.exit(f"{model} could not be deployed: see the logs in {PREFIX}.")
+    """On a busy machine a model can fail to start, and then start at the next try."""
+    for seconds in DEPLOY_WAITS:
+        time.sleep(seconds)
+        if run("ndif", "deploy", model, "--task", "text-generation", "--pinned", *options):
+            return
+        run("ndif", "evict", model, "--task", "text-generation")  # or the next try would add a second replica
+    stop("api")  # or the next `up` would take the server for ready
+    sys.exit(f"{model} could not be deployed: see the logs in {PREFIX}.")
 
 
 def up():

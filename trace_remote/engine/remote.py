@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import nnsight
-import torch
 from nnsight.schema.request import RequestModel
 from nnsight.tracing.backend import Backend
 
 from trace_remote.engine.batching import batches
 from trace_remote.engine.branches import Answer, Case
-from trace_remote.engine.budget import CPU_WORKING_BYTES, fit_budget, is_out_of_memory
+from trace_remote.engine.budget import CPU_WORKING_BYTES, fit_budget
 from trace_remote.engine.changes import Changes
+from trace_remote.engine.failures import Retries, cause_of, kind_of, remedy_for
 from trace_remote.engine.host import nothing, with_host
 from trace_remote.engine.job import Budget, run_job
 from trace_remote.engine.jobs import Job, Jobs
 from trace_remote.engine.model import Model, Result
+from trace_remote.engine.pieces import concatenate
 from trace_remote.engine.server import Deployment, Server
 from trace_remote.errors import TraceError
 from trace_remote.models.loading import Checkpoint
@@ -31,11 +32,9 @@ log = logging.getLogger(__name__)
 JOB_SECONDS = 300.0
 IN_FLIGHT = 3
 MOST_CASES = 2000
-MOST_LOSSES = 5
+MOST_HALVINGS = 12
 GPU_WORKING_BYTES = 2**32
 """A shared server allows a model little beyond its weights."""
-
-_LOST = "An NDIF job was lost: sending it again."
 
 Piece = tuple[str, int, int]
 """A case's label, and a range of its branches: all of them, unless one fact alone is too much for a job."""
@@ -106,22 +105,19 @@ class RemoteModel(Model):
         return self._call(lambda: self._payload(function, *args))
 
     def compute(self, function: Callable[..., Result], *args: Any) -> Result:
-        return self._call(lambda: self._payload(function, *self._setting(), *args))
+        return self._call(lambda: self._payload(function, *self._setting(), *args), has_budget=True)
 
-    def _call(self, payload: Callable[[], bytes]) -> Any:
-        jobs = self._jobs(None)
-        for _ in range(MOST_LOSSES):
+    def _call(self, payload: Callable[[], bytes], has_budget: bool = False) -> Any:
+        jobs, retries = self._jobs(None), Retries()
+        while True:
             jobs.send(payload(), None)
             job = jobs.wait()
             if job.status == "COMPLETED":
                 return job.result[0]
-            if _was_too_big(job) and not _timed_out(job):
-                self._halvings += 1
-            elif _was_lost(job):
-                log.info(_LOST)
-            else:
-                break
-        raise self._failure(job)
+            if kind_of(job) == "memory" and has_budget:
+                self._halve_budget(job)
+            elif kind_of(job) != "passing" or not retries.wait(job):
+                raise self._failure(job)
 
     def answer(
         self, labels: Sequence[str], plan: Callable[[str], Case], journal: Path | None
@@ -140,7 +136,7 @@ class RemoteModel(Model):
 
         parts: dict[str, dict[tuple[int, int], Answer]] = {}
         collected: list[Job] = []
-        losses = 0
+        retries = Retries()
         while True:
             while len(jobs.open) < IN_FLIGHT and (pieces := again.popleft() if again else _whole(next(fresh, {}))):
                 jobs.send(self._job_payload(pieces, plan), pieces)
@@ -150,16 +146,17 @@ class RemoteModel(Model):
             pieces = [(label, first, stop) for label, first, stop in job.content if label in wanted]
             if job.status != "COMPLETED":
                 jobs.forget(job)
-                if _was_lost(job) or (job in sent_earlier and not _was_too_big(job)):
-                    losses += 1
-                    if losses > MOST_LOSSES * IN_FLIGHT:
-                        raise self._failure(job)
-                    log.info(_LOST)
+                if job in sent_earlier and kind_of(job) not in ("time", "memory"):
+                    log.info("An earlier NDIF job was lost: sending it again.")  # what failed it may be long gone
                     again.extend([pieces] if pieces else [])
+                elif pieces and kind_of(job) == "passing":
+                    if not retries.wait(job, jobs.open):
+                        raise self._failure(job)
+                    again.append(pieces)
                 elif pieces:
                     again.extendleft(self._smaller(job, pieces))
                 continue
-            losses = 0
+            retries = Retries()
             collected.append(job)
             for (label, first, stop), answer in zip(job.content, job.result[0], strict=True):
                 parts.setdefault(label, {})[first, stop] = answer
@@ -175,17 +172,26 @@ class RemoteModel(Model):
 
     def _smaller(self, job: Job, pieces: list[Piece]) -> list[list[Piece]]:
         """What to send in place of a job that ran out of time or memory."""
-        label, first, stop = pieces[0]
-        if not _was_too_big(job) or (len(pieces) == 1 and stop - first == 1) or self._halvings > 12:
-            raise self._failure(job)
-        log.info("An NDIF job ran out of %s: sending it again in halves.", "time" if _timed_out(job) else "memory")
-        if _timed_out(job):
+        (label, first, stop), kind = pieces[0], kind_of(job)
+        is_one_branch = len(pieces) == 1 and stop - first == 1
+        if kind == "memory":
+            self._halve_budget(job)
+        elif kind == "time" and not is_one_branch:
             self._job_seconds *= 0.7
         else:
-            self._halvings += 1
+            raise self._failure(job)
+        if is_one_branch:
+            return [pieces]  # with the smaller budget it takes fewer samples at a time
+        log.info("An NDIF job ran out of %s: sending it again in halves.", kind)
         if len(pieces) > 1:
             return [pieces[len(pieces) // 2 :], pieces[: len(pieces) // 2]]
         return [[(label, (first + stop) // 2, stop)], [(label, first, (first + stop) // 2)]]
+
+    def _halve_budget(self, job: Job) -> None:
+        if self._halvings >= MOST_HALVINGS:
+            self._halvings = 0
+            raise self._failure(job)
+        self._halvings += 1
 
     def _most_work(self) -> float:
         block = sum(parameter.numel() for parameter in self.hf.get_submodule(self.layout["hidden"][-1]).parameters())
@@ -216,29 +222,8 @@ class RemoteModel(Model):
         return Jobs(self.server, self._deployment, journal, lambda: self._payload(nothing))
 
     def _failure(self, job: Job) -> TraceError:
-        said = (job.description.strip().splitlines() or ["the job was lost"])[-1][:300]
-        if _was_too_big(job):
-            remedy = "Use fewer noise samples or shorter prompts."
-        elif _was_lost(job):
-            remedy = "Run the same command again later."
-        elif any(word in said.lower() for word in ("deploy", "provision", "hotswap")):
-            remedy = "Choose a model that `trace-remote check --remote` lists."
-        else:
-            remedy = "Install the nnsight and transformers releases that `trace-remote check --remote` shows."
-        return TraceError(f"NDIF could not run {self.name} ({said}). {remedy}")
-
-
-def _timed_out(job: Job) -> bool:
-    return "execution timeout" in job.description
-
-
-def _was_too_big(job: Job) -> bool:
-    return job.status == "ERROR" and (_timed_out(job) or is_out_of_memory(job.description[-2000:]))
-
-
-def _was_lost(job: Job) -> bool:
-    """Through no fault of its own."""
-    return job.status == "LOST" or any(words in job.description for words in ("preempted", "Critical server error"))
+        cause = cause_of(job)[:300].rstrip(".")
+        return TraceError(f"NDIF could not run {self.name} ({cause}). {remedy_for(job, self._versions)}")
 
 
 def _whole(cases: dict[str, Case]) -> list[Piece]:
@@ -257,15 +242,12 @@ def _gaps(taken: list[Piece], plan: Callable[[str], Case]) -> Iterator[Piece]:
             yield label, stop, count
 
 
-def _join(parts: dict[tuple[int, int], Answer], count: int) -> Answer | None:
+def _join(parts: dict[tuple[int, int], Any], count: int) -> Answer | None:
     """A case's answer, once its pieces cover all its branches."""
-    pieces: list[Any] = []
+    pieces = []
     reached = 0
     for (first, stop), answer in sorted(parts.items(), key=lambda item: item[0]):
         if first <= reached < stop:
-            pieces.append((answer, reached - first))
+            pieces.append({name: values[reached - first :] for name, values in answer.items()})
             reached = stop
-    if reached < count:
-        return None
-    joined: Any = {name: torch.cat([answer[name][skip:] for answer, skip in pieces]) for name in pieces[0][0]}
-    return joined
+    return concatenate(pieces) if reached >= count else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import logging
 import os
 import sys
 import time
@@ -19,7 +20,12 @@ from nnsight import CONFIG
 
 from trace_remote.errors import TraceError, UnreachableError, first_line
 
+log = logging.getLogger(__name__)
+
 TIMEOUT = httpx.Timeout(10, read=120)
+RETRY_SECONDS: tuple[float, ...] = (2, 4, 8, 16, 30, 60, 60, 60, 60)
+"""The waits between tries, after an error that passes by itself."""
+TRY_LATER = "The trouble is on the server: run the same command again later."
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,7 @@ class Server:
 
     def _send(self, method: str, url: str, **options: Any) -> httpx.Response:
         try:
-            reply = self._client.request(method, url, **options)
+            reply = self._when_ready(method, url, **options)
             problem = f"HTTP {reply.status_code}" if reply.is_server_error or reply.status_code == 429 else ""
         except httpx.TransportError as error:
             problem = self._without_key(first_line(error))
@@ -115,6 +121,24 @@ class Server:
                 "run the same command again."
             )
         return reply
+
+    def _when_ready(self, method: str, url: str, **options: Any) -> httpx.Response:
+        """The first reply in which the server does not ask to be tried again."""
+        waits = iter(RETRY_SECONDS)
+        while (reply := self._client.request(method, url, **options)).is_server_error and "try again" in reply.text:
+            detail = self._detail(reply)
+            if (seconds := next(waits, None)) is None:
+                raise TraceError(f"NDIF at {self.host} is not ready ({detail:.200}). {TRY_LATER}")
+            log.info("NDIF is not ready (%.200s): trying again in %g s.", detail, seconds)
+            time.sleep(seconds)
+        return reply
+
+    def _detail(self, reply: httpx.Response) -> str:
+        """The reason that a refusal gives."""
+        try:
+            return self._without_key(str(reply.json().get("detail")))
+        except (ValueError, AttributeError):
+            return f"HTTP {reply.status_code}"
 
     def _json(self, method: str, path: str, missing: dict | None = None, **options: Any) -> Any:
         headers = {
@@ -135,7 +159,7 @@ class Server:
             raise TraceError(f"{self.host} does not answer as NDIF does (HTTP {reply.status_code}): check NDIF_HOST.")
         if reply.is_success:
             return content
-        detail = self._without_key(str(content.get("detail")))
+        detail = self._detail(reply)
         if reply.status_code in (401, 403) or "API key" in detail:
             problem = "did not accept the key in NDIF_API_KEY" if self._key else "needs a key"
             raise TraceError(f"NDIF at {self.host} {problem}: get one from login.ndif.us and set NDIF_API_KEY to it.")
