@@ -64,7 +64,7 @@ def assert_heads_and_edges(name, path, monkeypatch):
     truth = traced(families.oracle_of(name, hf), model.tokenizer, FACT)
     start, end = truth.span
     restored = own(tr.restore_heads(model, [FIRST, FACT], noise=NOISE), FACT)
-    zeroed = own(tr.knockout_heads(model, [FIRST, FACT], "last"), FACT)
+    zeroed = own(tr.knockout_heads(model, [FIRST, FACT], positions="last"), FACT)
     for layer, head in ((0, 3), (1, 0), (2, 1), (3, 2)):
         projections = [hf.get_submodule(model.layout["attn_projection"][layer])]
         close(
@@ -130,7 +130,7 @@ def test_own_patches(path, tmp_path):
         7: tr.Patch("attn", 2, "last", "zero", heads=[0, 2]),
         "top": tr.Patch("hidden", 3, "all", first),
     }
-    found = tr.patch(model, [FIRST, FACT], branches, NOISE, tmp_path)
+    found = tr.patch(model, [FIRST, FACT], branches, noise=NOISE, store=tmp_path)
     assert list(found.branch.values) == list(map(str, branches))
     p, last = own(found, FACT).p_patched, len(truth.prompt) - 1
     edits = [("hidden", 1, lambda states: states[:, 0].copy_(first))]
@@ -149,14 +149,14 @@ def test_own_patches(path, tmp_path):
 @pytest.mark.parametrize(
     ("patches", "cause"),
     [
-        (lambda: tr.Patch("mlp", 4), "from 0 to 3"),
+        (lambda: tr.Patch("mlp", 4, value="zero"), "from 0 to 3"),
         (lambda: tr.Patch("mlp", -1), "from 0 up"),
-        (lambda: tr.Patch("mlp", 1, 50), "tokens"),
+        (lambda: tr.Patch("mlp", 1, 50, "zero"), "tokens"),
         (lambda: tr.Patch("mlp", 1, value=[1.0]), "32 finite numbers"),
         (lambda: tr.Patch("mlp", 1, value="corrupted"), "pass noise"),
         (lambda: tr.Patch("mlp", 1, heads=0), "Heads belong"),
-        (lambda: tr.Patch("attn", 1, heads=4), "from 0 to 3"),
-        (lambda: [tr.Patch("attn", 1, heads=0), tr.Patch("attn", 1, "subject", heads=1)], "twice"),
+        (lambda: tr.Patch("attn", 1, value="zero", heads=4), "from 0 to 3"),
+        (lambda: [tr.Patch("attn", 1, heads=0), tr.Patch("attn", 1, "subject", "zero", heads=1)], "twice"),
     ],
 )
 def test_impossible_patches_are_refused(tiny, patches, cause):
