@@ -1,13 +1,15 @@
-"""Messages and progress bars, on standard error."""
+"""The terminal: messages and progress bars, and what keeps users' text from acting on it."""
 
 from __future__ import annotations
 
 import logging
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
@@ -17,17 +19,59 @@ from rich.progress import (
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
+from rich.segment import Segment
+from rich.table import Table
+from rich.text import Span, Text
 
 LOG_SECONDS = 30
 """How often progress is written where bars can't be redrawn, as in a log file."""
 
-# Users' text is never read as markup.
-out = Console(markup=False, emoji=False, highlight=False)
-err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+# All control characters but the tab and the line break; those that reorder or split a line; halves of surrogate pairs.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With each control character written as Python would write it."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _make_printable(text: Text) -> Text:
+    plain = text.plain
+    if _CONTROL.search(plain):
+        spans = [
+            Span(len(printable(plain[:start])), len(printable(plain[:end])), style) for start, end, style in text.spans
+        ]
+        text.plain, text.spans = printable(plain), spans
+    return text
+
+
+class _Console(Console):
+    """Shows users' text as text: never as markup, and never as a command to the terminal."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False, stderr=stderr)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        if isinstance(renderable, Text):
+            _make_printable(renderable)
+        elif isinstance(renderable, Table):  # its cells are measured before they come here themselves
+            for column in renderable.columns:
+                for cell in (column.header, *column.cells):
+                    if isinstance(cell, Text):
+                        _make_printable(cell)
+        return super().render(renderable, options)
+
+
+out = _Console()
+err = _Console(stderr=True)
 
 
 def say(message: str) -> None:
-    err.print(message, soft_wrap=True)
+    """One line, so that no text in it can pass for another message."""
+    err.print(message.replace("\n", "\\n"), soft_wrap=True)
 
 
 def fail(error: Exception) -> None:
@@ -51,10 +95,21 @@ def showing_warnings() -> Iterator[None]:
 
 
 @contextmanager
+def hiding_warnings() -> Iterator[None]:
+    logger = logging.getLogger("trace_remote")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
 def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     """A callback that keeps one bar for each experiment."""
     bars = Progress(
-        TextColumn("  {task.description:<12}"),
+        TextColumn("  {task.description:<12}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
