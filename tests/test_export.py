@@ -19,8 +19,8 @@ def store(tiny, tiny_facts, tmp_path_factory):
     for model in (tiny, other):
         tr.restore(model, facts, store=folder)
     tr.known(tiny, facts, None, store=folder)
-    tr.knockout(tiny, facts, folder, top=5)
-    tr.evaluate(tiny, tr.read_edits("builtin")[:2], False, folder)
+    tr.knockout(tiny, facts, store=folder, top=5)
+    tr.evaluate(tiny, tr.read_edits("builtin")[:2], generate=False, store=folder)
     return folder
 
 

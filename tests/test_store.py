@@ -153,8 +153,8 @@ def test_models_are_padded_in_blocks_as_xarray_would(tiny, tiny_facts, tmp_path,
 
 
 def test_other_settings_never_merge_and_can_be_chosen(tiny, tiny_facts, tmp_path):
-    results = {std: tr.sever(tiny, tiny_facts[:2], tr.Noise(std=std), tmp_path) for std in (0.5, 1.0)}
-    tr.knockout(tiny, tiny_facts[:2], tmp_path)
+    results = {std: tr.sever(tiny, tiny_facts[:2], noise=tr.Noise(std=std), store=tmp_path) for std in (0.5, 1.0)}
+    tr.knockout(tiny, tiny_facts[:2], store=tmp_path)
     with pytest.raises(tr.TraceError, match=r"2 severing runs: .*noise=(0.5|1.0).*noise=(0.5|1.0)"):
         tr.open_store(tmp_path)["severing"]
     for std, expected in results.items():

@@ -37,6 +37,9 @@ class Knockout(Experiment):
     def settings(self) -> dict[str, Any]:
         return asdict(self)
 
+    def labels(self) -> dict[str, list[str]]:
+        return {"module": list(UPDATES)}
+
     def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
         positions = positions_of(self.positions, encoding)
         branches: list[Branch] = [

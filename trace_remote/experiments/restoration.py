@@ -41,6 +41,9 @@ class Restoration(Experiment):
     def settings(self) -> dict[str, Any]:
         return {"positions": self.positions, "window": self.window, "direct": self.direct, **self.noise.settings()}
 
+    def labels(self) -> dict[str, list[str]]:
+        return {"module": list(MODULES)}
+
     def prepare(self, model: Model, weights: str) -> dict[str, Any]:
         return {"noise_std": self.noise.level(model, weights)}
 

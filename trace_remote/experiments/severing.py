@@ -41,6 +41,9 @@ class Severing(Experiment):
     def settings(self) -> dict[str, Any]:
         return {"layers": "all" if self.layers is None else sorted(set(map(int, self.layers))), **self.noise.settings()}
 
+    def labels(self) -> dict[str, list[str]]:
+        return {"module": list(UPDATES)}
+
     def prepare(self, model: Model, weights: str) -> dict[str, Any]:
         if self.layers is not None and not len(self.layers):
             raise TraceError("There is no layer to sever: name at least one, or leave layers unset for all.")

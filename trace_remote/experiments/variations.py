@@ -55,7 +55,11 @@ class NoiseVariation(Experiment):
         return {"pool": content_id(list(self._pool)), **self.noise.settings()}
 
     def labels(self) -> dict[str, list[str]]:
-        return {"score": list(SCORES.values()), "restored_window": list(map(str, self.windows))}
+        return {
+            "score": list(SCORES.values()),
+            "restored_window": list(map(str, self.windows)),
+            "module": list(UPDATES),
+        }
 
     def prepare(self, model: Model, weights: str) -> dict[str, Any]:
         return {"noise_std": self.noise.level(model, weights)}

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trace_remote.errors import TraceError
+from trace_remote.store import files
+from trace_remote.store.choosing import NONE, choose, without_superseded
 from trace_remote.store.exported import exported_runs
+from trace_remote.store.finding import Wanted
 from trace_remote.store.run import Run
 
 if TYPE_CHECKING:
     import xarray as xr
+
+log = logging.getLogger(__name__)
 
 
 class Store(Mapping[str, "xr.Dataset"]):
@@ -50,6 +56,7 @@ class Store(Mapping[str, "xr.Dataset"]):
 
         datasets = {run: self.dataset(run) for run in self._facts if run.experiment == experiment}
         found = {run: dataset for run, dataset in datasets.items() if dataset is not None}
+        found = {run: found[run] for run in without_superseded(list(found))}
         if not found:
             raise KeyError(f"The store has no {experiment} results; it has {', '.join(self) or 'none'}.")
         for model in {run.model for run in found}:
@@ -73,11 +80,23 @@ class Store(Mapping[str, "xr.Dataset"]):
         dataset = dataset if wanted.all() else dataset.isel(prompt=wanted)
         return dataset.isel(position=slice(max(1, int(dataset.n_tokens.max()))))
 
-    def only(self, ids: Collection[str]) -> Store:
-        """The same runs, with only the facts that have these ids."""
-        return Store({run: set(ids) if seen is None else set(ids) & set(seen) for run, seen in self._facts.items()})
+    def only(self, facts: Iterable[Any]) -> Store:
+        """The same runs, with only these facts, edit requests or ids.
 
-    def export(self, path: str | os.PathLike, experiments: Collection[str] = (), overwrite: bool = False) -> Path:
+        A fact is found under any relation and any of its aliases, and with the edits of it that were evaluated.
+        """
+        listed = list(facts) if isinstance(facts, Iterable) and not isinstance(facts, str) else [facts]
+        if not all(isinstance(fact, str) or hasattr(fact, "subject_span") for fact in listed):
+            raise TraceError("Give facts, edit requests or their ids, as in store.only(tr.read_facts(FILE)).")
+        ids, given = {fact for fact in listed if isinstance(fact, str)}, [f for f in listed if not isinstance(f, str)]
+        wanted, in_view = Wanted(given), {}
+        for run, seen in self._facts.items():
+            dataset = self.dataset(run) if given else None
+            found = ids if dataset is None else ids | wanted.ids_in(dataset)
+            in_view[run] = found if seen is None else found & set(seen)
+        return Store(in_view)
+
+    def export(self, path: str | os.PathLike, *, experiments: Collection[str] = (), overwrite: bool = False) -> Path:
         """Write every run in view, or those of some experiments, as one .csv or .nc file. `open_store` opens .nc."""
         from trace_remote.store.export import export
 
@@ -90,44 +109,46 @@ class Store(Mapping[str, "xr.Dataset"]):
     def differences(self, run: Run) -> str:
         """The settings that tell `run` from the other runs of its experiment and model."""
         rivals = [other for other in self._facts if (other.experiment, other.model) == (run.experiment, run.model)]
+        names = dict.fromkeys(name for rival in (run, *rivals) for name in rival.settings)
         return ", ".join(
-            f"{name}={value}"
-            for name, value in run.settings.items()
-            if any(rival.settings.get(name) != value for rival in rivals)
+            f"{name}={run.settings.get(name, NONE)}"
+            for name in names
+            if any(rival.settings.get(name) != run.settings.get(name) for rival in rivals)
         )
 
 
 def open_store(path: str | os.PathLike = "store", /, **where: Any) -> Store:
     """Open a store, or an exported .nc file, without reading its measurements.
 
-    Keywords choose among runs by `model`, `run` or any setting; a list means any of its values. A setting leaves
-    the experiments that don't have it alone, and a run's id the runs that are not its rivals.
+    Keywords choose among runs by `model`, `run` or any setting. A list means any of its values, and "none" the runs
+    that lack the setting. A setting of the model or of the noise chooses in every experiment. Any other chooses in
+    the experiments where some run has that value, or in one alone if written as `**{"knockout.positions": "all"}`.
 
     >>> open_store("store", window=10)["restoration"].p_restored.sel(module="mlp", layer=5)  # doctest: +SKIP
     """
     path = Path(path).expanduser()
-    folders = sorted(description.parent for description in path.glob("*/*/run.json"))
-    runs = exported_runs(path) if path.is_file() else [Run.at(folder) for folder in folders if any(folder.glob("*.nc"))]
+    try:
+        runs = exported_runs(path) if path.is_file() else _runs_in(path)
+    except PermissionError as error:
+        raise files.unreadable(Path(error.filename or path), error) from error
     if not runs:
         raise TraceError(f"There are no results in {path}: run `trace-remote study MODEL`, or name another store.")
-    chosen = runs
-    for name, wanted in where.items():
-        values = {_spelling(value) for value in (wanted if isinstance(wanted, list | tuple | set) else [wanted])}
-        held = {run: {"model": run.model, "run": run.id, **run.settings}.get(name) for run in runs}
-        matching = [run for run in runs if held[run] is not None and _spelling(held[run]) in values]
-        if not matching:
-            choices = sorted({str(value) for value in held.values() if value is not None})
-            hint = f"choose from {', '.join(choices)}" if choices else "`trace-remote list` shows their settings"
-            raise TraceError(f"No run in {path} has {name}={wanted}: {hint}.")
-        rivals = {(run.experiment, run.model) for run in matching}
-        chosen = [
-            run
-            for run in chosen
-            if run in matching or held[run] is None or (name == "run" and (run.experiment, run.model) not in rivals)
-        ]
-    return Store(dict.fromkeys(chosen))
+    return Store(dict.fromkeys(choose(runs, where)))
 
 
-def _spelling(value: Any) -> str:
-    """So that a value typed on the command line equals the stored one."""
-    return str(value).lower().removesuffix(".0")
+def _runs_in(store: Path) -> list[Run]:
+    folders = (folder for experiment in _folders_in(store) for folder in _folders_in(experiment))
+    return [Run.at(folder) for folder in folders if (folder / "run.json").exists() and files.stored_in(folder)]
+
+
+def _folders_in(parent: Path) -> Iterator[Path]:
+    """Another user's private folder is named, since it may hold results, but it does not close the store."""
+    try:
+        folders = sorted(path for path in parent.iterdir() if not path.name.startswith(".") and path.is_dir())
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for folder in folders:
+        if os.access(folder, os.R_OK | os.X_OK):
+            yield folder
+        else:
+            log.warning("%s is left out: ask its owner to let you read it.", folder)

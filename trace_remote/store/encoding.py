@@ -11,6 +11,7 @@ import xarray as xr
 
 from trace_remote.errors import first_line
 from trace_remote.store.files import FORMAT_VERSION, checksum, fact_ids, reading
+from trace_remote.store.sharing import blame_missing_locks
 from trace_remote.writing import publish, scratch_for
 
 CHUNK_VALUES = 2**20
@@ -33,6 +34,9 @@ def write_group(dataset: xr.Dataset, path: Path, group: str | None) -> None:
     encoding = {name: _storage(variable) for name, variable in encoded.variables.items()}
     try:
         encoded.to_netcdf(path, "a" if group else "w", group=group, engine="netcdf4", encoding=encoding)
+    except OSError:
+        blame_missing_locks(path)
+        raise
     except RuntimeError as error:  # netCDF's word for a full disk
         raise OSError(first_line(error)) from error
 

@@ -49,7 +49,7 @@ def _write_netcdf(runs: list[tuple[Run, xr.Dataset]], path: Path) -> None:
         for run, _ in runs
     ]
     attrs = {"format": FORMAT, "format_version": files.FORMAT_VERSION, "runs": json.dumps(described)}
-    xr.Dataset(attrs=attrs).to_netcdf(path, engine="netcdf4")
+    write_group(xr.Dataset(attrs=attrs), path, None)
     for description, (_, dataset) in zip(described, runs, strict=True):
         write_group(dataset, path, str(description["group"]))
 

@@ -12,6 +12,7 @@ import netCDF4
 from trace_remote.errors import TraceError, require_known_format
 from trace_remote.store import files
 from trace_remote.store.run import Run
+from trace_remote.store.sharing import blame_missing_locks
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -42,5 +43,8 @@ def exported_runs(path: Path) -> list[Run]:
             require_known_format(root.format_version, files.FORMAT_VERSION, path)
             described = json.loads(root.runs)
     except (OSError, AttributeError) as error:
+        blame_missing_locks(path)
+        if isinstance(error, PermissionError):
+            raise files.unreadable(path, error) from error
         raise TraceError(f"{path} is not a whole export: name a store's folder, or what `export` wrote.") from error
     return [ExportedRun(path, **run) for run in described]

@@ -12,12 +12,29 @@ from pathlib import Path
 import netCDF4
 
 from trace_remote.errors import TraceError, first_line, require_known_format
+from trace_remote.store.sharing import blame_missing_locks
 
 FORMAT_VERSION = 1
 
 
 class DamagedFileError(TraceError):
     pass
+
+
+def stored_in(folder: Path) -> list[Path]:
+    """A run's files, the merged ones first. Hidden ones are the system's, such as the `._*` that macOS adds."""
+    try:
+        paths = list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise unreadable(folder, error) from error
+    return sorted((path for path in paths if path.suffix == ".nc" and not path.name.startswith(".")), reverse=True)
+
+
+def unreadable(path: Path, error: Exception) -> TraceError:
+    remedy = "ask its owner to let you read it" if isinstance(error, PermissionError) else "mend that, and try again"
+    return TraceError(f"Can't read {path} ({getattr(error, 'strerror', None) or first_line(error)}): {remedy}.")
 
 
 def checksum(path: Path) -> str:
@@ -33,8 +50,9 @@ def reading(path: Path, is_intact: bool = False) -> Iterator[None]:
     except (FileNotFoundError, TraceError):
         raise
     except (OSError, LookupError, ValueError, RuntimeError, AttributeError) as error:
+        blame_missing_locks(path)
         if is_intact or (isinstance(error, OSError) and (error.errno or 0) > 0):  # netCDF's own codes are negative
-            raise TraceError(f"Can't read {path} ({first_line(error)}): mend that, and try again.") from error
+            raise unreadable(path, error) from error
         raise DamagedFileError(
             f"{path} is damaged: run the command that made it again, to recompute its facts."
         ) from error

@@ -11,6 +11,7 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,10 +19,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from filelock import FileLock
-
 from trace_remote.errors import TraceError, require_known_format
 from trace_remote.store import files
+from trace_remote.store.sharing import make_folder, may_remove, taking_turns
 from trace_remote.writing import replacing
 
 if TYPE_CHECKING:
@@ -65,16 +65,21 @@ class Run:
     def begin(self, splitting: list[int]) -> set[str]:
         """Get ready to add facts whose tokenizer splits a fixed text so, and return the ids of the stored ones."""
         done: set[str] = set().union(*self._read(files.fact_ids, repair=True).values())
-        with suppress(FileNotFoundError, files.DamagedFileError):
-            if done and _description(self.folder).get("splitting", splitting) != splitting:
-                raise TraceError(
-                    f"{self.model} has results in {self.folder} from a tokenizer that splits text differently: use "
-                    "another store, or load this one with a name= of its own."
-                )
-        description = {"experiment": self.experiment, "model": self.model, "settings": self.settings}
-        with replacing(self.folder / "run.json") as scratch:
-            content = {"format_version": files.FORMAT_VERSION, **description, "splitting": splitting}
-            scratch.write_text(json.dumps(content, indent=1))
+        stored: dict[str, Any] = {}
+        with suppress(FileNotFoundError, NotADirectoryError, files.DamagedFileError):
+            stored = _description(self.folder)
+        if done and stored.get("splitting", splitting) != splitting:
+            raise TraceError(
+                f"{self.model} has results in {self.folder} from a tokenizer that splits text differently: use "
+                "another store, or load this one with a name= of its own."
+            )
+        # Stored facts can be used from a folder that only its owner may write to.
+        if not done or stored.get("splitting") != splitting:
+            description = {"experiment": self.experiment, "model": self.model, "settings": self.settings}
+            make_folder(self.folder, self.folder.parents[1])
+            with replacing(self.folder / "run.json") as scratch:
+                content = {"format_version": files.FORMAT_VERSION, **description, "splitting": splitting}
+                scratch.write_text(json.dumps(content, indent=1))
         return done
 
     def add(self, part: xr.Dataset) -> None:
@@ -85,11 +90,14 @@ class Run:
             self.compact()
 
     def compact(self) -> None:
-        with FileLock(self.folder / "merge.lock"):
+        if not os.access(self.folder, os.W_OK):
+            return
+        # Where there are no locks, another process may merge the same files first.
+        with taking_turns(self.folder / "merge.lock"), suppress(FileNotFoundError):
             sizes = {path: len(ids) for path, ids in self._read(files.fact_ids, repair=True).items()}
             groups: list[list[Path]] = [[]]
             for path, size in sizes.items():
-                if path.name.startswith("part-") or size < FACTS_PER_FILE:
+                if (path.name.startswith("part-") or size < FACTS_PER_FILE) and may_remove(path):
                     if sum(sizes[other] for other in groups[-1]) >= FACTS_PER_FILE:
                         groups.append([])
                     groups[-1].append(path)
@@ -107,7 +115,7 @@ class Run:
                 parts.append(part.compute())
         merged = write(join_facts(parts), self.folder, "results")
         for path in set(paths) - {merged}:
-            path.unlink()
+            path.unlink(missing_ok=True)
 
     def dataset(self) -> xr.Dataset | None:
         """Everything stored so far, read lazily; None if that is nothing."""
@@ -119,11 +127,11 @@ class Run:
 
     def _read(self, read: Callable[[Path], Content], repair: bool) -> dict[Path, Content]:
         while True:
-            paths = sorted(self.folder.glob("*.nc"), reverse=True)
+            paths = files.stored_in(self.folder)
             try:
                 return {path: part for path in paths if (part := _read_part(read, path, repair)) is not None}
             except FileNotFoundError:
-                if paths == sorted(self.folder.glob("*.nc"), reverse=True):
+                if paths == files.stored_in(self.folder):
                     raise  # otherwise another process has just merged them
 
 
@@ -133,6 +141,8 @@ def _description(folder: Path) -> dict[str, Any]:
         stored = json.loads(path.read_text(encoding="utf-8"))
         require_known_format(stored["format_version"], files.FORMAT_VERSION, path)
         return stored | {name: stored[name] for name in ("experiment", "model", "settings")}
+    except PermissionError as error:
+        raise files.unreadable(path, error) from error
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
         raise files.DamagedFileError(f"{path} is damaged: run the command that made it again.") from error
 
@@ -143,6 +153,9 @@ def _read_part(read: Callable[[Path], Content], path: Path, repair: bool) -> Con
     except files.DamagedFileError:
         if not repair:
             raise
+        try:
+            path.replace(path.with_suffix(".damaged"))
+        except PermissionError as error:
+            raise TraceError(f"{path} is damaged, and you may not move it: ask its owner to remove it.") from error
         log.warning("%s is damaged. It is set aside, and its facts will be computed again.", path)
-        path.replace(path.with_suffix(".damaged"))
         return None

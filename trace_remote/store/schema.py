@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from trace_remote.errors import TraceError
+from trace_remote.store.checks import require_fit
 from trace_remote.store.padding import padded
 
 MODULES = ("hidden", "attn", "mlp")
@@ -36,7 +37,8 @@ def assemble(
 
     A dimension is numbered, unless `named` has labels for it.
     """
-    rows, dims = list(records.values()), {**dims, **TOKEN_COORDINATES}
+    rows, dims, named = list(records.values()), {**dims, **TOKEN_COORDINATES}, named or {}
+    require_fit(rows, dims, named, ("prompt", *model))
     variables = {
         name: (("model", "prompt", *dims.get(name, ())), _stack([row[name] for row in rows])[None])
         for name in rows[0]
@@ -47,18 +49,18 @@ def assemble(
     coords |= {name: ("model", _stack([value])) for name, value in model.items()}
     dataset = xr.Dataset(variables, {"prompt": _stack(list(records)), **coords}, attrs)
     labels = {dim: np.arange(size) for dim, size in dataset.sizes.items() if dim not in dataset.coords}
-    if "module" in dataset.dims:
-        labels["module"] = _stack(MODULES[-dataset.sizes["module"] :])
-    return dataset.assign_coords(labels | {dim: _stack(own) for dim, own in (named or {}).items()})
+    return dataset.assign_coords(labels | {dim: _stack(list(own)) for dim, own in named.items() if dim in labels})
 
 
 def _stack(values: Sequence[Any]) -> np.ndarray:
     """One array, padded with NaN or, for text, with the empty string."""
     arrays = [np.asarray(value, dtype=object if isinstance(value, str) else None) for value in values]
+    arrays = [array.astype(object) if array.dtype.kind == "U" else array for array in arrays]
     if all(array.shape == arrays[0].shape for array in arrays):
         return np.stack(arrays)
     shape = np.max([array.shape for array in arrays], axis=0)
-    stacked = np.full((len(arrays), *shape), "" if arrays[0].dtype == object else np.nan, dtype=arrays[0].dtype)
+    dtype = np.result_type(*{array.dtype for array in arrays}, np.float32)  # whole numbers have no NaN
+    stacked = np.full((len(arrays), *shape), "" if dtype.kind == "O" else np.nan, dtype=dtype)
     for row, array in zip(stacked, arrays, strict=True):
         row[tuple(slice(size) for size in array.shape)] = array
     return stacked
@@ -66,6 +68,13 @@ def _stack(values: Sequence[Any]) -> np.ndarray:
 
 def join_facts(parts: Sequence[xr.Dataset]) -> xr.Dataset:
     """One model's parts as one dataset, in the order of the facts' ids. The first part wins where they overlap."""
+    for dim, labels in parts[0].indexes.items():
+        is_named = dim not in ("model", "prompt") and labels.dtype.kind == "O"
+        if is_named and any(set(part.indexes.get(dim, ())) != set(labels) for part in parts):
+            raise TraceError(
+                f"Results of {parts[0].model.values[0]} with the same settings have different labels for {dim!r}: "
+                "add what changed to the experiment's settings(), and remove the old run's folder."
+            )
     joined = _concat(parts, "prompt", "override").drop_duplicates("prompt")
     return joined if joined.indexes["prompt"].is_monotonic_increasing else joined.sortby("prompt")
 
