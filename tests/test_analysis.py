@@ -26,6 +26,7 @@ def dataset(records, model="m", layers=2):
         tr.Restoration.dims | tr.Severing.dims | tr.Knockout.dims,
         {"model": model, "n_layers": layers, "metadata": "{}"},
         {},
+        {"module": ["hidden", "attn", "mlp"] if "p_restored" in variables else ["attn", "mlp"]},
     )
 
 
@@ -114,7 +115,7 @@ def test_drop_rate_is_read_at_each_modules_peak():
 
 
 def test_a_partial_severing_has_no_drop_rate_for_all_layers(tiny, tiny_facts):
-    restoration = tr.restore(tiny, tiny_facts[:2], "subject_last")
+    restoration = tr.restore(tiny, tiny_facts[:2], positions="subject_last")
     found = tr.analysis.drop_rate(restoration, tr.sever(tiny, tiny_facts[:2], layers=np.arange(2)))
     assert found.drop_rate.sel(severed="all_layers").isnull().all()
     with pytest.raises(tr.TraceError, match="every layer"):
@@ -152,6 +153,15 @@ def test_a_subject_without_paragraphs_is_missing_and_not_zero(knockout):
     assert found.n_missing == 1
     with pytest.raises(tr.TraceError, match="--corpus"):
         tr.analysis.objects_rate(results)
+
+
+def test_a_state_that_promotes_no_word_counts_as_zero(knockout):
+    results, corpus = knockout
+    results.top_tokens[0, 0, 0, 0] = ","
+    found = tr.analysis.objects_rate(results, corpus).sel(model="m", module="attn")
+    np.testing.assert_allclose(found.objects_rate, [30, 60])
+    with pytest.raises(tr.TraceError, match="pass the knockout"):
+        tr.analysis.objects_rate(tr.analysis.fact_rates(results, corpus), k=2)
 
 
 def test_reading_and_analysing_a_store_loads_no_torch(tiny, tiny_facts, tmp_path):

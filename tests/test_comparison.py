@@ -19,8 +19,6 @@ import trace_remote as tr
 from trace_remote.cli import main
 from trace_remote.engine.model import PATHS
 from trace_remote.report.explorer import readable
-from trace_remote.runs.runner import distinct, no_progress
-from trace_remote.runs.runner import results as measured
 
 KINDS = {"by-mlp": ("mlp", 12), "by-attention": ("attn", 12), "deeper-by-mlp": ("mlp", 14)}
 
@@ -78,13 +76,13 @@ def test_late_recall_is_not_called_early(studied):
     hf, tokenizer = known_answers.build("mlp", 12, recalling=8)
     model, noise = tr.load(hf, tokenizer=tokenizer), known_answers.NOISE
     results = {
-        "restoration": tr.restore(model, FACTS, "subject_last", 10, noise),
-        "severing": tr.sever(model, FACTS, noise),
+        "restoration": tr.restore(model, FACTS, positions="subject_last", window=10, noise=noise),
+        "severing": tr.sever(model, FACTS, noise=noise),
     }
     results["knockout"] = tr.analysis.fact_rates(tr.knockout(model, FACTS), studied / "text.txt", k=1)
     assert abs(tr.analysis.early_effects(results)).max() < 1e-3
     assert "is unclear" in tr.analysis.verdicts(tr.analysis.early_effects(results))[0]
-    weak = tr.analysis.early_effects({"severing": tr.sever(model, FACTS, tr.Noise(std=0.01))})
+    weak = tr.analysis.early_effects({"severing": tr.sever(model, FACTS, noise=tr.Noise(std=0.01))})
     assert "Noise barely lowers p(object) in 12 of" in tr.analysis.verdicts(weak)[-1]
 
 
@@ -143,9 +141,7 @@ def test_variations_agree_with_the_oracle(path, bos, tmp_path):
     pool = [tr.Fact("The capital of {} is", subject, answer, "capital") for subject, answer in answers.items()]
     fact, truth, donor = pool[0], *(traced(oracle, tokenizer, fact) for fact in pool[:2])
 
-    noisy, swapped, switched = (
-        measured(model, experiment, None, distinct(pool), no_progress) for experiment in tr.variations(pool, NOISE)
-    )
+    noisy, swapped, switched = (tr.run(model, experiment, pool) for experiment in tr.variations(pool, NOISE))
     at, last = truth.span[1] - 1, len(truth.prompt) - 1
 
     def scores(logits):

@@ -9,8 +9,10 @@ import pandas as pd
 import regex
 import xarray as xr
 
-from trace_remote.analysis.intervals import by_model, each_model, require, summarise
+from trace_remote.analysis.inputs import Results, dataset_of
+from trace_remote.analysis.intervals import by_model, each_model, summarise
 from trace_remote.analysis.words import stop_words
+from trace_remote.errors import TraceError
 from trace_remote.facts.fact import find_whole
 
 # A full stop after "St" or an initial, or inside a number, does not end a clause.
@@ -46,19 +48,22 @@ def _answers(own: xr.Dataset) -> pd.DataFrame:
         for wording, text in zip(wordings, texts, strict=True)
         if wording
     ]
-    return pd.DataFrame(rows, columns=["prompt", "object", "wording", "answer", "continuation"])
+    table = pd.DataFrame(rows, columns=["prompt", "object", "wording", "answer", "continuation"])
+    if (paired := table[table.duplicated("prompt", keep=False)]).empty:
+        raise TraceError("No fact has two wordings here, so none can agree or differ: select more wordings.")
+    return paired
 
 
 def _agreement(answers: pd.Series) -> float:
     return float(np.mean([a.lower() == b.lower() for a, b in itertools.combinations(answers, 2)]))
 
 
-def consistency_scores(consistency: xr.Dataset) -> xr.Dataset:
+def consistency_scores(consistency: Results) -> xr.Dataset:
     """`consistency`: the percentage of pairs of wordings with one answer, with its 95% interval `low` to `high`.
 
     `unanimous` is the percentage of facts whose wordings all agree, and `accuracy` of wordings that give the object.
     """
-    require(consistency, "answers", "consistency", "wording")
+    consistency = dataset_of(consistency, "consistency", dims=("wording",))
 
     def scores(own: xr.Dataset) -> xr.Dataset:
         answers = _answers(own)
@@ -70,9 +75,9 @@ def consistency_scores(consistency: xr.Dataset) -> xr.Dataset:
     return by_model(scores, consistency)
 
 
-def inconsistent_facts(consistency: xr.Dataset) -> pd.DataFrame:
+def inconsistent_facts(consistency: Results) -> pd.DataFrame:
     """Every wording of the facts on which a model disagrees with itself, with its answer and its continuation."""
-    require(consistency, "answers", "consistency", "wording")
+    consistency = dataset_of(consistency, "consistency", dims=("wording",))
     tables = []
     for own in each_model(consistency):
         answers = _answers(own)

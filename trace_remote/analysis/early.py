@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from trace_remote.analysis.copies import originals
+from trace_remote.analysis.inputs import Results, by_experiment, dataset_of, described, holds, require_dims
 from trace_remote.analysis.intervals import by_model, each_model
 from trace_remote.analysis.objects import NoCorpusError, fact_rates
 from trace_remote.analysis.restoration import role_effects, weakly_corrupted
@@ -66,10 +67,11 @@ def _stacked(parts: dict[str, xr.DataArray], dim: str) -> xr.DataArray:
 
 
 def _with_relations(effects: xr.DataArray, datasets: dict[str, xr.Dataset]) -> xr.DataArray:
-    relations: dict[str, str] = {}
-    for dataset in datasets.values():
-        relations.update(zip(dataset.prompt.values, dataset.relation.values, strict=True))
-    labelled = effects.assign_coords(relation=("prompt", [relations[label] for label in effects.prompt.values]))
+    """Models and experiments are paired by fact, even where they were run under different names of its relation."""
+    facts = originals(datasets.values())
+    if (ids := facts.id[effects.prompt.values]).duplicated().any():
+        effects = effects.assign_coords(prompt=ids.to_numpy(dtype=object)).groupby("prompt").first()
+    labelled = effects.assign_coords(relation=("prompt", facts.relation[effects.prompt.values].to_numpy(dtype=object)))
     return labelled.transpose("model", ..., "experiment", "prompt", "module")
 
 
@@ -82,6 +84,11 @@ def _cautions(datasets: dict[str, xr.Dataset]) -> list[str]:
                 cautions.append(
                     f"The models' runs of {name} differ in their {setting}, which can itself make a difference."
                 )
+    measured = [(own.model.item(), _settings(own)) for dataset in datasets.values() for own in each_model(dataset)]
+    for model in dict.fromkeys(name for name, _ in measured):
+        for setting in ("weights", "adapter", "state", "chat", "bos"):
+            if len({str(own.get(setting)) for name, own in measured if name == model}) > 1:
+                cautions.append(f"The experiments on {model} differ in its {setting}: they are not of one model.")
     for own in each_model(noisy) if (noisy := datasets.get("restoration", datasets.get("severing"))) else ():
         if 2 * (weak := int(weakly_corrupted(own).sum())) > (count := own.sizes["prompt"]):
             cautions.append(
@@ -91,18 +98,24 @@ def _cautions(datasets: dict[str, xr.Dataset]) -> list[str]:
     return cautions
 
 
-def early_effects(results: Mapping[str, xr.Dataset], corpus: Any = None) -> xr.DataArray:
+def early_effects(results: Results, corpus: Any = None) -> xr.DataArray:
     """Each module's early effect on each fact, by each of the three experiments that `results` holds.
 
     Restoration: the indirect effect. Severing: what the hidden state's effect loses with one layer pinned. Knockout:
     the fall in the objects rate; `results["knockout"]` may be `fact_rates` of it, to choose k and the threshold.
     """
     measures = {"restoration": _restoration, "severing": _severing, "knockout": _knockout}
-    datasets = {name: results[name] for name in measures if name in results}
-    if "knockout" in datasets and "objects_rate" not in datasets["knockout"]:
+    held = by_experiment(results)
+    datasets = {name: dataset for name in measures if (dataset := held.get(name)) is not None}
+    for name, dataset in datasets.items():
+        rated = "objects_rate" if name == "knockout" and holds(dataset, "objects_rate") else ""
+        dataset_of(dataset, name, dims=("module", "layer"), variable=rated)
+    if "knockout" in datasets:
         try:
             datasets["knockout"] = fact_rates(datasets["knockout"], corpus)
         except NoCorpusError as error:
+            if len(datasets) == 1:
+                raise
             log.warning("Knockout is left out. %s", error)
             del datasets["knockout"]
     if not datasets:
@@ -111,9 +124,13 @@ def early_effects(results: Mapping[str, xr.Dataset], corpus: Any = None) -> xr.D
     return _with_relations(effects, datasets).drop_attrs().assign_attrs(cautions=_cautions(datasets))
 
 
-def varied_effects(results: Mapping[str, xr.Dataset]) -> xr.DataArray:
+def varied_effects(results: Results) -> xr.DataArray:
     """`early_effects` of restoration and severing under each `choice` of method, from the `variations`."""
-    datasets = {name: results[name].compute() for name, _, _ in CHOICES.values() if name in results}
+    held, dims = by_experiment(results), ("score", "restored_window", "module", "layer")
+    names = dict.fromkeys(name for name, _, _ in CHOICES.values())
+    datasets = {
+        name: dataset_of(own, name, dims=dims).compute() for name in names if (own := held.get(name)) is not None
+    }
     if not datasets:
         raise TraceError("There are no variations here: run the study with --robust, or with tr.variations(facts).")
 
@@ -128,3 +145,19 @@ def varied_effects(results: Mapping[str, xr.Dataset]) -> xr.DataArray:
 
     found = _stacked({choice: effects(*how) for choice, how in CHOICES.items() if how[0] in datasets}, "choice")
     return _with_relations(found.reindex(choice=list(CHOICES)), datasets)
+
+
+def effects_of(given: Results | xr.DataArray, *, varied: bool = False) -> xr.DataArray:
+    """The early or the varied effects that `given` is, or that follow from those results."""
+    source = varied_effects if varied else early_effects
+    if not isinstance(given, xr.DataArray) and (not isinstance(given, xr.Dataset) or holds(given, "n_tokens")):
+        return source(given)
+    needed = ("experiment", "prompt", "module", *["choice"] * varied)
+    if not isinstance(given, xr.DataArray) or not all(name in given.coords for name in (*needed, "model")):
+        raise TraceError(
+            f"This needs each fact's effects, and got {described(given)}: pass tr.analysis.{source.__name__}(store)."
+        )
+    require_dims(given, *needed)
+    if set(given.module.values) != {"attn", "mlp"}:
+        raise TraceError("A share needs both attn and mlp: keep both modules in the selection.")
+    return given.sel(module=["attn", "mlp"])

@@ -9,26 +9,36 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from trace_remote.analysis.intervals import by_model, interval, require, resampled_means
+from trace_remote.analysis.inputs import Results, dataset_of
+from trace_remote.analysis.intervals import by_model, interval, resampled_means
 from trace_remote.facts.corpus import read_corpus
 
 IDF_PARAGRAPHS = 20_000
 SCORES = ("S", "ES", "EM", "PS", "PM", "NS", "NM", "GE", "RS", "exact", "exact_paraphrase")
 
 
-def edit_scores(evaluation: xr.Dataset, corpus: Any = None) -> xr.Dataset:
+def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
     """S, ES, EM, PS, PM, NS, NM, GE and RS, times 100, each with a 95% interval such as `ES_low` to `ES_high`.
 
     `exact` and `exact_paraphrase` are the shares of prompts on which greedy decoding gives the new object. A request
-    whose edit was refused is a miss in those and in ES and PS. GE needs generated text, and RS also a `corpus` with
-    paragraphs about the new objects. `n_requests`, `n_refused` and `worst_damage` come with them.
+    whose edit was refused is a miss in those and in ES and PS. A prompt on which the model overflowed is a miss in
+    every score. GE needs generated text, and RS also a `corpus` with paragraphs about the new objects. Each score
+    has a count, such as `ES_n`, of the requests that have what it needs. `n_requests`, `n_refused`, `n_overflowed`
+    and `worst_damage` come with them.
     """
-    require(evaluation, "nll_rewrite", "evaluation", "target")
+    evaluation = dataset_of(evaluation, "evaluation", dims=("target", "paraphrase", "neighbour", "generation"))
+    # What any model could score is there to be scored. As a rule the unedited model is among them.
+    scored = evaluation[["nll_rewrite", "nll_neighbour"]].reset_coords(drop=True).notnull().any("target").compute()
+    scored = scored.any("model") if "model" in scored.dims else scored
+    scored = scored if "prompt" in scored.dims else scored.expand_dims(prompt=[evaluation.prompt.item()])
     references = None if corpus is None else _References(corpus, set(evaluation.object.values.ravel()))
 
     def scores(own: xr.Dataset) -> xr.Dataset:
         own = own.drop_vars(["metadata", "n_layers"]).compute()
-        values = request_scores(own, references)
+        values = _request_scores(own, _asked(own, scored.sel(prompt=own.prompt.values)), references)
+        overflowed, values = values.overflowed, values.drop_vars("overflowed")
+        counts = values.count("prompt")
+        counts["S"] = counts[["ES", "PS", "NS"]].to_dataarray().min()
         means, resampled = values.mean("prompt"), values.map(resampled_means)
         for averages in (means, resampled):
             with np.errstate(divide="ignore"):
@@ -37,35 +47,56 @@ def edit_scores(evaluation: xr.Dataset, corpus: Any = None) -> xr.Dataset:
         for name in SCORES:
             found[name] = means[name]
             bounds = interval(resampled[name])
-            found |= {f"{name}_{end}": bound.where(own.sizes["prompt"] > 1) for end, bound in bounds.items()}
-        counts = {"n_requests": own.sizes["prompt"], "n_refused": own.refused.sum(), "worst_damage": own.damage.max()}
-        return xr.Dataset(found | counts)
+            found |= {f"{name}_{end}": bound.where(counts[name] > 1) for end, bound in bounds.items()}
+            found[f"{name}_n"] = counts[name]
+        found |= {"n_refused": own.refused.sum(), "n_overflowed": overflowed.sum()}
+        found["worst_damage"] = own.damage.where(own.damage.notnull() | ~overflowed, np.inf).max()
+        return xr.Dataset(found).assign(n_requests=own.sizes["prompt"])
 
     return by_model(scores, evaluation)
 
 
-def request_scores(own: xr.Dataset, references: _References | None = None) -> xr.Dataset:
-    """One model's scores for each request."""
-    made = own.refused == 0
+def _asked(own: xr.Dataset, scored: xr.Dataset) -> dict[str, xr.DataArray]:
+    """Which prompts each request has. A NaN can't tell: it is both the padding, and what an overflow leaves."""
+    neighbours = scored.nll_neighbour | (
+        scored.neighbour < scored.neighbour.where(scored.nll_neighbour).max("neighbour")
+    )
+    # A request that no model could score is taken to have a neighbour, unless none of the others has one.
+    unknown = ~scored.nll_rewrite & ~neighbours.any("neighbour")
+    neighbours |= unknown & (neighbours.any() | (scored.sizes["neighbour"] > 1))
+    return {
+        "rewrite": own.exact_rewrite.notnull(),
+        "paraphrase": own.exact_paraphrase.notnull(),
+        "neighbour": neighbours,
+    }
+
+
+def _request_scores(own: xr.Dataset, asked: dict[str, xr.DataArray], references: _References | None) -> xr.Dataset:
+    """One model's scores for each request, and whether it `overflowed`. NaN is a score that a request can't have."""
+    made, overflowed = own.refused == 0, xr.zeros_like(own.refused, dtype=bool)
     scores = {}
     for letter, prompts, sign in (("E", "rewrite", 1), ("P", "paraphrase", 1), ("N", "neighbour", -1)):
         new, old = (own[f"nll_{prompts}"].sel(target=target, drop=True).astype(float) for target in ("new", "old"))
-        wins = (sign * (old - new) > 0) & (made | (sign < 0))
         within = [dim for dim in new.dims if dim != "prompt"]
-        scores[f"{letter}S"] = wins.where(old.notnull()).mean(within)
-        scores[f"{letter}M"] = (sign * (np.exp(-new) - np.exp(-old))).mean(within)
-    scores["exact"] = own.exact_rewrite * made
-    scores["exact_paraphrase"] = own.exact_paraphrase.mean("paraphrase") * made
+        has_rival = asked[prompts] & ((own.old != "") | (sign < 0))
+        is_broken = (asked[prompts] & new.isnull()) | (has_rival & old.isnull())
+        overflowed |= is_broken.any(within)
+        wins = (sign * old > sign * new) & (made | (sign < 0))
+        scores[f"{letter}S"] = wins.where(has_rival).mean(within)
+        scores[f"{letter}M"] = (sign * (np.exp(-new) - np.exp(-old))).fillna(0).where(has_rival).mean(within)
+        if sign > 0:
+            exact = own[f"exact_{prompts}"].where(~is_broken, 0).mean(within) * made
+            scores["exact" if prompts == "rewrite" else f"exact_{prompts}"] = exact
     texts = [[text for text in row if text] for row in own.generated.transpose("prompt", ...).values]
     fluency = [np.mean([_fluency(text) for text in row]) if row else np.nan for row in texts]
     likeness = [
         references.likeness(name, row) if references and row else np.nan
         for name, row in zip(own.object.values, texts, strict=True)
     ]
-    scores |= {
-        name: made.copy(data=np.array(values, dtype=float)) for name, values in (("GE", fluency), ("RS", likeness))
-    }
-    return 100 * xr.Dataset(scores).astype(float)
+    is_sound = own.nll_rewrite.sel(target="new", drop=True).notnull()
+    for name, values in (("GE", fluency), ("RS", likeness)):
+        scores[name] = made.copy(data=np.array(values, dtype=float)) * is_sound
+    return (100 * xr.Dataset(scores).astype(float)).assign(overflowed=overflowed)
 
 
 def _fluency(text: str) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from trace_remote.analysis.copies import has_copies, without_copies
 from trace_remote.errors import TraceError
 
 RESAMPLES = 1000
@@ -16,15 +17,8 @@ _NOT_BY_FACT = ("prompt", "model", "n_layers", "metadata", "module", "layer", "h
 TAILS = (0.025, 0.975)
 
 
-def require(dataset: xr.Dataset, variable: str, experiment: str, *dims: str) -> None:
-    if not isinstance(dataset, xr.Dataset) or variable not in dataset:
-        raise TraceError(f"This needs the variable {variable}: pass the dataset of the {experiment} experiment.")
-    if missing := [dim for dim in dims if dim not in dataset.dims]:
-        raise TraceError(f"This needs every {missing[0]}: select one from its result, not from the dataset.")
-
-
 def each_model(dataset: xr.Dataset) -> Iterator[xr.Dataset]:
-    """One model at a time, without the facts and padding that only other models have. Nothing is read."""
+    """One model at a time, with each fact once, and without the facts and padding that only other models have."""
     for index in range(dataset.sizes.get("model", 1)):
         own = dataset.isel(model=index, missing_dims="ignore")
         if "prompt" not in own.dims:
@@ -34,7 +28,7 @@ def each_model(dataset: xr.Dataset) -> Iterator[xr.Dataset]:
         lengths = own.n_tokens.values
         is_own = ~np.isnan(lengths)
         if is_own.any():
-            own = own if is_own.all() else own.isel(prompt=is_own)
+            own = without_copies(own if is_own.all() else own.isel(prompt=is_own))
             longest = np.nanmax(lengths)
             yield own.isel(position=own.position.values < longest) if "position" in own.dims else own
 
@@ -47,6 +41,15 @@ def by_model(function: Callable[[xr.Dataset], Any], dataset: xr.Dataset) -> Any:
     if "model" not in dataset.dims:
         return results[0]
     return xr.concat(results, "model", data_vars="all", coords="different", compat="equals", join="outer")
+
+
+def by_fact(function: Callable[[xr.Dataset], Any], dataset: xr.Dataset) -> Any:
+    """`function` of the whole dataset, which stays lazy; or of each model's own data, if a fact stands twice in it."""
+    if not has_copies(dataset):
+        return function(dataset)
+    found = by_model(lambda own: function(own).reset_coords(drop=True).assign_coords(model=own.model.item()), dataset)
+    labels = dataset.sel({dim: found[dim] for dim in found.dims}).coords
+    return found.assign_coords({name: own for name, own in labels.items() if set(own.dims) <= set(found.dims)})
 
 
 @functools.lru_cache(4)
@@ -62,7 +65,7 @@ def resampled_means(values: xr.DataArray, dim: str = "prompt") -> xr.DataArray:
     draws = resampling_weights(count)
     flat = values.values.reshape(count, -1).astype(float)
     with np.errstate(invalid="ignore"):
-        means = (draws @ np.nan_to_num(flat)) / (draws @ np.isfinite(flat))
+        means = (draws @ np.nan_to_num(flat)) / (draws @ ~np.isnan(flat))
     return (
         values.isel({dim: 0}, drop=True).expand_dims(resample=RESAMPLES).copy(data=means.reshape(-1, *values.shape[1:]))
     )

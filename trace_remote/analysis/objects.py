@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from numbers import Integral, Real
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from trace_remote.analysis.intervals import by_model, require, summarise
+from trace_remote.analysis.inputs import Results, dataset_of, holds
+from trace_remote.analysis.intervals import by_model, summarise
 from trace_remote.analysis.words import ENCODER, content_words, embed, token_word
 from trace_remote.cache import cache_folder, cached_json
 from trace_remote.errors import TraceError
@@ -17,6 +19,8 @@ from trace_remote.facts.corpus import Corpus, default_corpus, read_corpus
 from trace_remote.facts.fact import content_id
 
 FACTS_AT_ONCE = 100
+K = 50
+THRESHOLD = 0.7
 
 
 class NoCorpusError(TraceError):
@@ -24,7 +28,7 @@ class NoCorpusError(TraceError):
 
 
 def objects_rate(
-    knockout: xr.Dataset, corpus: str | os.PathLike | Corpus | None = None, k: int = 50, threshold: float = 0.7
+    knockout: Results, corpus: str | os.PathLike | Corpus | None = None, k: int = K, threshold: float = THRESHOLD
 ) -> xr.Dataset:
     """The percentage of the top `k` words whose cosine with some word about the subject reaches `threshold`.
 
@@ -33,7 +37,7 @@ def objects_rate(
     not mention is missing, and left out of the means. The bundled facts have a corpus of their own, and for
     "known_1000" and "counterfact", read by name, it is Wikipedia.
     """
-    by_fact = knockout if "objects_rate" in knockout else fact_rates(knockout, corpus, k, threshold)
+    by_fact = fact_rates(knockout, corpus, k, threshold)
 
     def average(own: xr.Dataset) -> xr.Dataset:
         subjects = np.unique(own.subject.values)
@@ -49,11 +53,19 @@ def objects_rate(
 
 
 def fact_rates(
-    knockout: xr.Dataset, corpus: str | os.PathLike | Corpus | None = None, k: int = 50, threshold: float = 0.7
+    knockout: Results, corpus: str | os.PathLike | Corpus | None = None, k: int = K, threshold: float = THRESHOLD
 ) -> xr.Dataset:
     """The rates of `objects_rate` for each fact. That function also takes these, in the place of the knockout."""
-    require(knockout, "top_tokens", "knockout", "rank")
-    if k < 1 or not 0 < threshold <= 1:
+    if isinstance(knockout, xr.Dataset) and holds(knockout, "objects_rate", "n_tokens"):
+        other_choice = k not in (K, knockout.attrs.get("k")) or threshold not in (
+            THRESHOLD,
+            knockout.attrs.get("threshold"),
+        )
+        if other_choice or (corpus is not None and read_corpus(corpus).name != knockout.attrs.get("corpus")):
+            raise TraceError("These rates have their corpus, k and threshold already: pass the knockout for others.")
+        return knockout
+    knockout = dataset_of(knockout, "knockout", dims=("rank",))
+    if not isinstance(k, Integral) or not isinstance(threshold, Real) or k < 1 or not 0 < threshold <= 1:
         raise TraceError(f"k is {k} and the threshold {threshold}: give k of 1 or more, and a threshold in (0, 1].")
     corpus = default_corpus(knockout.source.values.ravel()) if corpus is None else read_corpus(corpus)
     if corpus is None:
@@ -70,7 +82,10 @@ def fact_rates(
     labels = knockout.drop_dims(["rank", "position", "layer", "module"], errors="ignore").coords
     if "prompt" not in knockout.dims:
         found = found.squeeze("prompt")
-    return found.reindex_like(knockout).assign_coords(labels).assign_attrs(corpus=corpus.name, k=k, threshold=threshold)
+    rated = found.reindex_like(knockout).assign_coords(labels)
+    if "prompt" in knockout.dims:  # without the copies of a fact, which were not rated
+        rated = rated.isel(prompt=rated.indexes["prompt"].isin(found.prompt.values))
+    return rated.assign_attrs(corpus=corpus.name, k=k, threshold=threshold)
 
 
 def _blocks(own: xr.Dataset) -> Iterator[xr.Dataset]:
@@ -97,6 +112,9 @@ class _Matcher:
         question = content_id([ENCODER, self.threshold, words.tolist(), codes.tolist(), theirs])
         path = cache_folder("objects-rates", f"{question}.json")
         rates = np.array(cached_json(path, lambda: self._rates(words, codes, theirs).tolist(), optional=True))
+        # A state that promotes no word at all promotes none about its subject: that is a rate of 0, not a gap.
+        is_rated = np.array(list(map(bool, theirs)))[:, None] & (tokens != "").any(-1)
+        rates = np.where(is_rated, np.nan_to_num(rates), np.nan)
 
         blocked, clean = blocked.isel(rank=0, drop=True), clean.isel(rank=0, drop=True)
         variables = {}

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from trace_remote.analysis.early import effects_of
+from trace_remote.analysis.inputs import Results
 from trace_remote.analysis.intervals import TAILS, resampling_weights
 from trace_remote.errors import TraceError
 
@@ -79,12 +81,13 @@ def _by_relation(function: Any, effects: xr.DataArray) -> xr.Dataset:
     return xr.concat(parts, xr.DataArray(names, dims="relation"), coords="minimal", compat="override")
 
 
-def recall_shares(effects: xr.DataArray, by_relation: bool = False) -> xr.Dataset:
+def recall_shares(effects: xr.DataArray | Results, *, by_relation: bool = False) -> xr.Dataset:
     """From `early_effects` or `varied_effects`: `attn_share` and `mlp_share` in percent, with attention's 95% interval.
 
     Each experiment's `finding` is "mlp" or "attn" if the interval lies on that side of 50, and else "unclear". The
     `verdict` is the finding of most of the experiments, and "unclear" if there is none such or any two disagree.
     """
+    effects = effects_of(effects)
     if by_relation:
         return _by_relation(recall_shares, effects)
     shares = _summary(_share, "attn_share", effects)
@@ -92,11 +95,12 @@ def recall_shares(effects: xr.DataArray, by_relation: bool = False) -> xr.Datase
     return _with_verdict(shares.assign(mlp_share=100 - shares.attn_share), finding)
 
 
-def share_differences(effects: xr.DataArray, by_relation: bool = False) -> xr.Dataset:
+def share_differences(effects: xr.DataArray | Results, *, by_relation: bool = False) -> xr.Dataset:
     """For each `pair` of models, on the facts that both have: attention's share in the `first` less the `second`'s.
 
     A `finding` is "alike" if the 95% interval lies within 20 points of 0; otherwise "more" or "less" if it excludes 0.
     """
+    effects = effects_of(effects)
     if by_relation:
         return _by_relation(share_differences, effects)
     pairs = list(itertools.combinations(np.atleast_1d(effects.model), 2))

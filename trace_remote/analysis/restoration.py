@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import numpy as np
 import xarray as xr
 
-from trace_remote.analysis.intervals import by_model, require, summarise
+from trace_remote.analysis.inputs import Results, dataset_of, holds, require_dims
+from trace_remote.analysis.intervals import by_fact, by_model, summarise
 from trace_remote.errors import TraceError
 
 ROLES = (
@@ -24,24 +27,28 @@ WEAK_DROP = 0.25
 """Corruption is weak if it takes away less than this share of p(object)."""
 
 
-def effects(restoration: xr.Dataset) -> xr.Dataset:
+def effects(restoration: Results) -> xr.Dataset:
     """Each fact's `total` and `indirect` effects, and its `direct` ones if `p_held` was measured."""
-    require(restoration, "p_restored", "restoration")
+    return by_fact(_effects, dataset_of(restoration, "restoration"))
+
+
+def _effects(restoration: xr.Dataset) -> xr.Dataset:
     measured = {"total": "p_clean", "indirect": "p_restored", "direct": "p_held"}
     return xr.Dataset(
         {name: restoration[p] - restoration.p_corrupted for name, p in measured.items() if p in restoration}
     )
 
 
-def weakly_corrupted(results: xr.Dataset) -> xr.DataArray:
+def weakly_corrupted(results: Results) -> xr.DataArray:
     """For each fact of a restoration or severing, whether noise barely lowers p(object). Such facts are kept."""
-    require(results, "p_corrupted", "restoration or severing")
-    return (results.p_corrupted > (1 - WEAK_DROP) * results.p_clean).compute()
+    noisy = dataset_of(results, "restoration", "severing", variable="p_corrupted")
+    weak = by_fact(lambda own: own.p_corrupted > (1 - WEAK_DROP) * own.p_clean, noisy).compute()
+    return weak.fillna(False).astype(bool)
 
 
-def role_effects(restoration: xr.Dataset, effect: str = "indirect") -> xr.DataArray:
+def role_effects(restoration: Results, *, effect: str = "indirect") -> xr.DataArray:
     """Each fact's effect, averaged over the tokens of each role; NaN where it has no such token."""
-    require(restoration, "p_restored", "restoration", "position")
+    restoration = dataset_of(restoration, "restoration", dims=("position",))
     return by_model(lambda own: _role_effects(own, effect), restoration)
 
 
@@ -63,7 +70,7 @@ def _role_effects(own: xr.Dataset, effect: str) -> xr.DataArray:
 
 
 def _block_effects(own: xr.Dataset, effect: str) -> xr.DataArray:
-    available = effects(own).drop_vars("total")
+    available = _effects(own).drop_vars("total")
     if effect not in available:
         raise TraceError(f"There is no {effect!r} effect here: ask for 'indirect', or restore with direct=True.")
     position, start, end, last = own.position, own.subject_start, own.subject_end, own.n_tokens - 1
@@ -89,12 +96,12 @@ def _block_effects(own: xr.Dataset, effect: str) -> xr.DataArray:
     )
 
 
-def aie(restoration: xr.Dataset, effect: str = "indirect") -> xr.Dataset:
+def aie(restoration: Results, *, effect: str = "indirect") -> xr.Dataset:
     """The average effect by module, token role and layer: `aie`, its 95% interval `low` to `high`, and `n_facts`.
 
     >>> aie(restoration).aie.sel(module="mlp", role="subject_last")  # doctest: +SKIP
     """
-    require(restoration, "p_restored", "restoration", "position")
+    restoration = dataset_of(restoration, "restoration", dims=("position",))
 
     def average(own: xr.Dataset) -> xr.Dataset:
         values = _role_effects(own, effect)
@@ -104,7 +111,7 @@ def aie(restoration: xr.Dataset, effect: str = "indirect") -> xr.Dataset:
     return by_model(average, restoration)
 
 
-def gini(restoration: xr.Dataset | xr.DataArray) -> xr.Dataset:
+def gini(restoration: Results | xr.DataArray) -> xr.Dataset:
     """How unevenly each module's AIE at the last subject token is spread over layers, and its `peak_layer`.
 
     `scaling="minmax"` first stretches the profile to [0, 1], as the paper's code does, and so scores even a nearly
@@ -114,10 +121,16 @@ def gini(restoration: xr.Dataset | xr.DataArray) -> xr.Dataset:
     array([0.75 , 0.002])
     """
     if isinstance(restoration, xr.DataArray):
+        if "layer" not in restoration.dims:
+            raise TraceError(
+                "This needs a profile over layers: pass a restoration, or an array with a layer dimension."
+            )
         profile = restoration.compute()
     else:
-        averages = restoration if "aie" in restoration else aie(restoration)
-        require(averages, "aie", "restoration", "layer", "role")
+        averages = cast(xr.Dataset, restoration) if holds(restoration, "aie", "role") else aie(restoration)
+        require_dims(averages, "layer", "role")
+        if "subject_last" not in averages.role:
+            raise TraceError("This needs the role subject_last: keep it in the selection.")
         profile = averages.aie.sel(role="subject_last", drop=True)
     minmax, positive, peak = xr.apply_ufunc(
         _concentration,

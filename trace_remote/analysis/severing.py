@@ -6,14 +6,15 @@ import json
 
 import xarray as xr
 
-from trace_remote.analysis.intervals import by_model, interval, require, resampled_means, summarise
+from trace_remote.analysis.inputs import Results, dataset_of, require_dims
+from trace_remote.analysis.intervals import by_model, interval, resampled_means, summarise
 from trace_remote.analysis.restoration import gini
 from trace_remote.errors import TraceError
 
 
-def severed_aie(severing: xr.Dataset) -> xr.Dataset:
+def severed_aie(severing: Results) -> xr.Dataset:
     """The hidden state's AIE at the last subject token by layer, with `severed` "none", "attn" or "mlp"."""
-    require(severing, "p_severed", "severing", "module")
+    severing = dataset_of(severing, "severing", dims=("module",))
 
     def average(own: xr.Dataset) -> xr.Dataset:
         p = xr.concat([own.p_unsevered.expand_dims(module=["none"]), own.p_severed], "module").rename(module="severed")
@@ -22,15 +23,23 @@ def severed_aie(severing: xr.Dataset) -> xr.Dataset:
     return by_model(average, severing)
 
 
-def drop_rate(restoration: xr.Dataset, severing: xr.Dataset) -> xr.Dataset:
+def drop_rate(restoration: Results, severing: Results | None = None) -> xr.Dataset:
     """100 (AIE - severed AIE) / AIE at each module's `peak_layer`, with a 95% interval that takes that peak as given.
 
     With `severed="all_layers"` the hidden state is restored at the peak, and the module is pinned above it. With
     `"peak_layer"` only the peak is pinned, and the state just below it is restored. The rate is NaN where there is no
-    layer below or no positive AIE to lose, and for "all_layers" if the run pinned only some.
+    layer below or no positive AIE to lose, and for "all_layers" if the run pinned only some. A store that holds both
+    experiments may be passed alone.
     """
-    require(severing, "p_severed", "severing", "module", "layer")
+    if severing is None and isinstance(restoration, xr.Dataset):
+        raise TraceError(
+            "The drop rate needs two experiments: write drop_rate(restoration, severing), or pass a store."
+        )
+    severing = dataset_of(restoration if severing is None else severing, "severing", dims=("module", "layer"))
     peaks = gini(restoration).peak_layer
+    require_dims(peaks, "module")
+    if "prompt" in peaks.dims or "model" not in peaks.coords:
+        raise TraceError("The drop rate needs each model's peak layers: pass the restoration, or analysis.aie of it.")
 
     def rates(own: xr.Dataset) -> xr.Dataset:
         if own.model.item() not in peaks.model.values:
@@ -45,11 +54,14 @@ def drop_rate(restoration: xr.Dataset, severing: xr.Dataset) -> xr.Dataset:
 
         plain = at_peak(own.p_unsevered, own.p_unsevered.shift(layer=1))
         severed = at_peak(own.p_severed.where(pinned_all), own.p_severed_alone)
+        plain = plain.where(severed.notnull())  # so that both means are over the same facts
+        severed = severed.where(plain.notnull())
+        rate = _percent_lost(plain.mean("prompt"), severed.mean("prompt"))
         bounds = interval(_percent_lost(resampled_means(plain), resampled_means(severed)))
         return xr.Dataset(
             {
-                "drop_rate": _percent_lost(plain.mean("prompt", skipna=False), severed.mean("prompt", skipna=False)),
-                **{end: bound.where(own.sizes["prompt"] > 1) for end, bound in bounds.items()},
+                "drop_rate": rate,
+                **{end: bound.where((plain.count("prompt") > 1) & rate.notnull()) for end, bound in bounds.items()},
                 "peak_layer": peak,
             }
         ).transpose("module", "severed")

@@ -6,7 +6,10 @@ from collections import Counter
 
 import xarray as xr
 
+from trace_remote.analysis.early import effects_of
+from trace_remote.analysis.inputs import Results
 from trace_remote.analysis.recall import ALIKE_POINTS, FEWEST_FACTS, recall_shares, share_differences
+from trace_remote.errors import TraceError
 
 _THROUGH = {"mlp": "its MLPs", "attn": "attention"}
 
@@ -65,9 +68,13 @@ def _with_models(effects: xr.DataArray) -> xr.DataArray:
     return effects if "model" in effects.dims else effects.expand_dims("model")
 
 
-def verdicts(effects: xr.DataArray) -> list[str]:
+def verdicts(effects: xr.DataArray | Results) -> list[str]:
     """From `early_effects`: whether the models are alike, if there are several; a sentence on each; any cautions."""
-    effects = _with_models(effects)
+    effects = _with_models(effects_of(effects))
+    if "choice" in effects.dims:
+        raise TraceError(
+            "These are varied effects: pass them to tr.analysis.robustness, or pick one with .sel(choice=...)."
+        )
     shares = recall_shares(effects)
     answer = [_about_pairs(share_differences(effects))] if effects.sizes["model"] > 1 else []
     about_each = [_about_model(shares.sel(model=model)) for model in shares.model.values]
@@ -83,9 +90,9 @@ def _by_choice(subject: str, summary: xr.Dataset, findings: list[str]) -> str:
     return f"{subject}: {'; '.join(finding + ' (' + ', '.join(own) + ')' for finding, own in groups.items())}."
 
 
-def robustness(varied: xr.DataArray) -> list[str]:
+def robustness(varied: xr.DataArray | Results) -> list[str]:
     """From `varied_effects`: which choices the verdicts survive. The models together come first, then each."""
-    varied, sentences = _with_models(varied), []
+    varied, sentences = _with_models(effects_of(varied, varied=True)), []
     if varied.sizes["model"] > 1:
         pairs = share_differences(varied)
         findings = [

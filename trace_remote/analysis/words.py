@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import regex
 
-from trace_remote.errors import UnreachableError, first_line
+from trace_remote.errors import TraceError, UnreachableError, first_line
 from trace_remote.quiet import quiet_transformers
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -68,5 +68,7 @@ def embed(words: Sequence[str]) -> np.ndarray:
 
 def similarity(a: str, b: str) -> float:
     """The cosine similarity that the objects rate compares with its threshold."""
+    if not isinstance(a, str) or not isinstance(b, str):
+        raise TraceError("This compares two words: write similarity('bike', 'bicycle').")
     first, second = embed([a, b])
     return 1.0 if _normal(a) == _normal(b) else float(first @ second)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,9 @@ def _write_report(args: Namespace, results: tr.Store, corpus: tr.Corpus | None) 
     folder = getattr(args, "out", store.with_name(f"{store.stem}-report") if store.is_file() else store / "report")
     console.say("Writing the report")
     options = inputs.given(args, "k", "threshold")
-    page = tr.report.write(results, folder, corpus, **options, say=lambda text: console.out.print(text, soft_wrap=True))
+    page = tr.report.write(
+        results, folder, corpus=corpus, **options, say=lambda text: console.out.print(text, soft_wrap=True)
+    )
     console.out.print(f"Report: {page}", soft_wrap=True)
 
 
@@ -129,10 +132,25 @@ def trace(args: Namespace) -> int:
     return 0
 
 
+def _facts_and_requests(args: Namespace) -> list[tr.Fact]:
+    """A file may hold facts, edit requests, or rows that are both."""
+    found: list[tr.Fact] = []
+    problems = {}
+    for kind, reader in (("facts", tr.read_facts), ("edit requests", tr.read_edits)):
+        try:
+            with console.hiding_warnings() if found else nullcontext():  # bad rows have been named once
+                found += inputs.read(args, reader)
+        except tr.TraceError as error:
+            problems[str(error)] = f"Read as {kind}: {error}"
+    if not found:
+        raise tr.TraceError(" ".join(problems.values() if len(problems) > 1 else problems))
+    return found
+
+
 def report(args: Namespace) -> int:
     results = inputs.store(args)
     if hasattr(args, "facts"):
-        results = results.only([fact.id for fact in inputs.read(args, tr.read_facts)])
+        results = results.only(_facts_and_requests(args))
     _write_report(args, results, inputs.corpus(args))
     return 0
 

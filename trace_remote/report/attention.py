@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from trace_remote.analysis.inputs import Results
+from trace_remote.report import inputs
 from trace_remote.report.figures import COLOURS, new_figure, own_layers, style
 
 EDGE_STYLES = {
@@ -17,10 +18,17 @@ EDGE_STYLES = {
 NAMED_HEADS = 8
 
 
-def head_map(effects: xr.Dataset) -> Figure:
+def head_map(effects: Results) -> Figure:
     """A heat map of `analysis.head_effects`, and beside it the strongest heads with their intervals."""
-    own = own_layers(effects, "effect").dropna("head", how="all", subset=["effect"]).transpose("head", "layer")
-    figure = new_figure(f"{own.model.item()}: {effects.experiment} one attention head, {int(own.n_facts)} facts", 3.6)
+    own = (
+        own_layers(inputs.HEADS.of_one(effects), "effect")
+        .dropna("head", how="all", subset=["effect"])
+        .transpose("head", "layer")
+    )
+    figure = new_figure(
+        f"{own.model.item()}: {own.attrs.get('experiment', 'patching')} one attention head, {int(own.n_facts)} facts",
+        3.6,
+    )
     grid, ranking = figure.subplots(1, 2, width_ratios=[3, 1])
     values = 100 * own.effect.values
     limit = abs(values).max() or 1
@@ -40,13 +48,14 @@ def head_map(effects: xr.Dataset) -> Figure:
     return figure
 
 
-def edge_curves(effects: xr.Dataset) -> Figure:
+def edge_curves(effects: Results) -> Figure:
     """Curves of `analysis.edge_effects`, with their intervals."""
-    own = own_layers(effects, "change")
-    figure = new_figure(f"{own.model.item()}: cutting the last token's attention, {int(own.n_facts)} facts", 2.9)
+    own = own_layers(inputs.EDGES.of_one(effects), "change")
+    figure = new_figure(f"{own.model.item()}: cutting the last token's attention, {int(own.n_facts.max())} facts", 2.9)
     axes = figure.subplots()
     for edge in own.edge.values:
         curve, (label, colour, marker) = own.sel(edge=edge), EDGE_STYLES[edge]
+        label += f" ({int(curve.n_facts)} facts)" if curve.n_facts < own.n_facts.max() else ""
         axes.plot(own.layer, curve.change, marker=marker, markersize=3, color=colour, label=label)
         axes.fill_between(own.layer, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
     axes.axhline(0, color="black", linewidth=0.6)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,14 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from trace_remote.analysis.inputs import MEASURED, Results, dataset_of
+from trace_remote.analysis.intervals import each_model
+from trace_remote.report import inputs
 from trace_remote.report.figures import COLOURS, ROLE_NAMES, new_figure, own_layers
 from trace_remote.report.tables import NAMES
 
 EXPERIMENT_STYLES = {"restoration": ("#000000", "o"), "severing": ("#009e73", "s"), "knockout": ("#cc79a7", "^")}
+_CORRUPTION_COLOURS = ("#000000", "#009e73", "#cc79a7", "#e69f00")
 COLUMNS = 3
 _ENDS = ([0, 0.5, 1], ["0", "0.5", "1"])
 
@@ -54,8 +59,9 @@ def _share_axis(axes: Axes, rows: list[str], shares: xr.Dataset, dim: str) -> No
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def share_intervals(shares: xr.Dataset) -> Figure:
+def share_intervals(shares: Results | xr.DataArray) -> Figure:
     """`analysis.recall_shares` of every model and experiment."""
+    shares = inputs.SHARES.of_all(shares)
     figure = new_figure(
         "Attention's share of early recall at the last subject token", 1.3 + 0.5 * shares.sizes["model"]
     )
@@ -91,31 +97,38 @@ def _finish(figure: Figure, panels: list[Axes], xlabel: str, ylabel: str = "") -
     return figure
 
 
-def robustness_panel(shares: xr.Dataset) -> Figure:
+def robustness_panel(shares: Results | xr.DataArray) -> Figure:
     """`analysis.recall_shares` of `analysis.varied_effects`: each model under each choice of method."""
+    shares = inputs.VARIED_SHARES.of_all(shares)
     figure, panels = _panels("Attention's share of early recall, under other choices", shares, 2.6, 0.13)
     for axes, model in zip(panels, shares.model.values, strict=True):
         _share_axis(axes, list(shares.choice.values), shares.sel(model=model), "choice")
     return _finish(figure, panels, "Attention's share (%)")
 
 
-def total_effects(corruptions: dict[str, xr.Dataset]) -> Figure:
+def total_effects(corruptions: Results) -> Figure:
     """Each fact's p(object), clean and corrupted, from restorations or severings by their corruption's name."""
-    first = next(iter(corruptions.values()))
-    figure, panels = _panels("Each fact's total effect: near the diagonal, corruption did not bite", first, 2.4, 0.07)
-    for axes, model in zip(panels, first.model.values, strict=True):
+    is_named = isinstance(corruptions, Mapping) and not isinstance(corruptions, xr.Dataset)
+    named = corruptions if is_named and corruptions and not corruptions.keys() & MEASURED else {"Noise": corruptions}
+    by_model: dict[str, dict[str, xr.Dataset]] = {}
+    for name, given in named.items():
+        for own in each_model(inputs.with_models(dataset_of(given, "restoration", "severing", variable="p_corrupted"))):
+            by_model.setdefault(own.model.item(), {})[str(name)] = own
+    title = "Each fact's total effect: near the diagonal, corruption did not bite"
+    figure, panels = _panels(title, xr.Dataset(coords={"model": list(by_model)}), 2.4, 0.07)
+    for axes, measured in zip(panels, by_model.values(), strict=True):
         axes.plot([0, 1], [0, 1], color=COLOURS["none"], linewidth=0.8)
-        for (name, dataset), (colour, marker) in zip(corruptions.items(), EXPERIMENT_STYLES.values(), strict=False):
-            if model in dataset.model.values:
-                own = dataset.sel(model=model)
+        for index, (name, marker) in enumerate(zip(map(str, named), itertools.cycle("os^Dv"))):
+            if name in measured:
+                own, colour = measured[name], _CORRUPTION_COLOURS[index % len(_CORRUPTION_COLOURS)]
                 axes.plot(own.p_clean, own.p_corrupted, marker, color=colour, markersize=3, alpha=0.6, label=name)
         axes.set(xlim=(0, 1), ylim=(-0.02, 1), xticks=_ENDS[0], xticklabels=_ENDS[1], yticks=[0, 0.5, 1])
     return _finish(figure, panels, "p(object), clean", "Corrupted")
 
 
-def restoration_grid(aie: xr.Dataset) -> Figure:
+def restoration_grid(aie: Results) -> Figure:
     """Heat maps of `analysis.aie`: a row for each model, and one scale for each module."""
-    aie = aie.dropna("role", how="all", subset=["aie"])
+    aie = inputs.AIE.of_all(aie).dropna("role", how="all", subset=["aie"])
     roles, count = [ROLE_NAMES[role] for role in aie.role.values], aie.sizes["model"]
     figure, grid = _grid(
         "Average indirect effect", (count, aie.sizes["module"]), 0.7 + 0.17 * len(roles), 1.25, left=0.16, right=0.98
@@ -163,18 +176,20 @@ def _band(axes: Axes, curve: xr.Dataset, variable: str, module: str, label: str)
     axes.fill_between(_depth(curve), curve.low, curve.high, color=COLOURS[module], alpha=0.15, linewidth=0)
 
 
-def severing_grid(severed: xr.Dataset) -> Figure:
+def severing_grid(severed: Results) -> Figure:
     """Curves of `analysis.severed_aie` for every model."""
-    figure, panels = _curves("Restoring the last subject token with a module severed", 100 * severed, "aie")
+    figure, panels = _curves(
+        "Restoring the last subject token with a module severed", 100 * inputs.SEVERED.of_all(severed), "aie"
+    )
     for axes, own in panels:
         for name in own.severed.values:
             _band(axes, own.sel(severed=name), "aie", name, f"{NAMES.get(name, 'Nothing')} severed")
     return _finish(figure, figure.axes, "Relative depth of the restored state", "AIE (points)")
 
 
-def objects_rate_grid(rates: xr.Dataset) -> Figure:
+def objects_rate_grid(rates: Results) -> Figure:
     """Curves of `analysis.objects_rate` for every model."""
-    figure, panels = _curves("Objects rate under knockout", rates, "objects_rate")
+    figure, panels = _curves("Objects rate under knockout", inputs.OBJECTS_RATE.of_all(rates), "objects_rate")
     for axes, own in panels:
         axes.axhline(float(own.objects_rate_clean), color=COLOURS["none"], linestyle=":", label="Nothing blocked")
         for module in own.module.values:

@@ -1,4 +1,4 @@
-"""The paper's figures. Each takes what `analysis` returns and gives a matplotlib Figure.
+"""The paper's figures. Each takes what `analysis` returns, or the results to analyse, and gives a Figure.
 
 The first three draw one model: select it with `.sel(model=...)`.
 """
@@ -13,6 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from trace_remote.analysis.inputs import Results
+from trace_remote.errors import TraceError
+from trace_remote.report import inputs
 from trace_remote.report.tables import NAMES, SCORE_NAMES, drop_rate_rows
 
 COLOURS = {"none": "#8a8a8a", "attn": "#d55e00", "mlp": "#0072b2"}  # Okabe and Ito's, for colour-blind readers
@@ -46,7 +49,7 @@ def new_figure(title: str, height: float, fitted: bool = True) -> Figure:
 
 def own_layers(result: xr.Dataset, variable: str) -> xr.Dataset:
     """One model's result, without the layers that only deeper models have."""
-    return (result.squeeze("model") if "model" in result.dims else result).dropna("layer", how="all", subset=[variable])
+    return result.dropna("layer", how="all", subset=[variable])
 
 
 def style(axes: Axes, xlabel: str, ylabel: str) -> None:
@@ -55,9 +58,9 @@ def style(axes: Axes, xlabel: str, ylabel: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def restoration_maps(aie: xr.Dataset) -> Figure:
+def restoration_maps(aie: Results) -> Figure:
     """Heat maps of `analysis.aie`: token roles by layers, one for each module."""
-    own = own_layers(aie, "aie").dropna("role", how="all", subset=["aie"])
+    own = own_layers(inputs.AIE.of_one(aie), "aie").dropna("role", how="all", subset=["aie"])
     figure = new_figure(
         f"{own.model.item()}: average indirect effect, {int(own.n_facts.max())} facts", 1.3 + 0.28 * own.sizes["role"]
     )
@@ -75,15 +78,15 @@ def restoration_maps(aie: xr.Dataset) -> Figure:
     return figure
 
 
-def severing_bars(severed: xr.Dataset) -> Figure:
+def severing_bars(severed: Results) -> Figure:
     """Bars of `analysis.severed_aie`, with their intervals."""
-    own = 100 * own_layers(severed, "aie")
+    own = 100 * own_layers(inputs.SEVERED.of_one(severed), "aie")
     figure = new_figure(f"{own.model.item()}: restoring the last subject token with a module severed", 2.9)
     axes = figure.subplots()
     labels = {"none": "Nothing severed", "attn": "Attention severed", "mlp": "MLP severed"}
-    for offset, (name, label) in enumerate(labels.items(), -1):
+    for offset, name in enumerate(own.severed.values, -1):
         bars, x = own.sel(severed=name), own.layer + 0.28 * offset
-        axes.bar(x, bars.aie, 0.28, color=COLOURS[name], label=label)
+        axes.bar(x, bars.aie, 0.28, color=COLOURS[name], label=labels[name])
         axes.vlines(x, bars.low, bars.high, color="black", linewidth=0.6, alpha=0.6)
     axes.axhline(0, color="black", linewidth=0.6)
     axes.margins(x=0.01)
@@ -92,9 +95,9 @@ def severing_bars(severed: xr.Dataset) -> Figure:
     return figure
 
 
-def objects_rate_curves(rates: xr.Dataset) -> Figure:
+def objects_rate_curves(rates: Results) -> Figure:
     """Curves of `analysis.objects_rate`, and of exact match beside it."""
-    own = own_layers(rates, "objects_rate")
+    own = own_layers(inputs.OBJECTS_RATE.of_one(rates), "objects_rate")
     figure = new_figure(f"{own.model.item()}: objects rate under knockout, {int(own.n_subjects)} subjects", 2.9)
     panels = figure.subplots(1, 2)
     for axes, rate, label in zip(panels, ("objects_rate", "exact_rate"), ("Objects rate", "Exact match"), strict=True):
@@ -112,8 +115,11 @@ def objects_rate_curves(rates: xr.Dataset) -> Figure:
     return figure
 
 
-def gini_bars(gini: xr.Dataset) -> Figure:
+def gini_bars(gini: Results) -> Figure:
     """Bars of `analysis.gini` for every model, each labelled with its peak layer."""
+    gini = inputs.GINI.of_all(gini)
+    if not {"attn", "mlp"} <= set(gini.module.values) or gini.sizes["scaling"] < 2:
+        raise TraceError("This shows attn and mlp under both scalings: keep them all in the selection.")
     rows = np.arange(gini.sizes["model"])
     figure = new_figure("Concentration of the AIE over layers, at the last subject token", 1.4 + 0.5 * len(rows))
     titles = {"minmax": "Scaled to [0, 1], as in the paper's code", "positive": "Negative values clipped"}
@@ -130,8 +136,9 @@ def gini_bars(gini: xr.Dataset) -> Figure:
     return figure
 
 
-def edit_score_bars(scores: xr.Dataset) -> Figure:
+def edit_score_bars(scores: Results) -> Figure:
     """Bars of `analysis.edit_scores` for every model, with their intervals."""
+    scores = inputs.EDIT_SCORES.of_all(scores)
     rows = np.arange(scores.sizes["model"])
     figure = new_figure("Edits, with 95% intervals", 1.3 + 0.42 * len(rows))
     for axes, name in zip(figure.subplots(1, 5, sharey=True), ("S", "ES", "PS", "NS", "exact"), strict=True):
@@ -144,7 +151,7 @@ def edit_score_bars(scores: xr.Dataset) -> Figure:
     return figure
 
 
-def drop_rate_table(rates: xr.Dataset) -> Figure:
+def drop_rate_table(rates: Results) -> Figure:
     """`analysis.drop_rate` as a table to put in a paper."""
     rows = drop_rate_rows(rates)
     figure = new_figure("Drop rate, with 95% intervals", 0.5 + 0.28 * len(rows))

@@ -11,6 +11,8 @@ import matplotlib
 import xarray as xr
 from matplotlib.figure import Figure
 
+from trace_remote.writing import replacing
+
 
 class Gallery:
     def __init__(self, folder: Path) -> None:
@@ -23,10 +25,12 @@ class Gallery:
             name += "_"
         self.names.add(name.lower())
         png = self.folder / f"{name}.png"
-        figure.savefig(png, dpi=130)
+        with replacing(png) as scratch:  # not in place, where it may be another user's
+            figure.savefig(scratch, dpi=130, format="png")
         figure.set_layout_engine("none")  # it has been fitted once
-        with matplotlib.rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts
-            figure.savefig(self.folder / f"{name}.pdf")
+        # Publishers refuse Type 3 fonts.
+        with matplotlib.rc_context({"pdf.fonttype": 42}), replacing(self.folder / f"{name}.pdf") as scratch:
+            figure.savefig(scratch, format="pdf")
         return {"name": name, "title": figure.get_suptitle(), "png": base64.b64encode(png.read_bytes()).decode()}
 
     def add_each(self, kind: str, draw: Callable[[xr.Dataset], Figure], result: xr.Dataset) -> list[dict[str, str]]:

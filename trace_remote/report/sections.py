@@ -7,7 +7,6 @@ import logging
 from collections import Counter
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from trace_remote import analysis
@@ -117,16 +116,16 @@ def _edits_section(evaluation: xr.Dataset, gallery: Gallery, corpus: Any) -> dic
     except UnreachableError as error:
         log.warning("The report has no RS. %s", error)
         scores = analysis.edit_scores(evaluation)
+    # By request, a row for each model.
+    tried: dict[str, list[tuple[str, ...]]] = {}
+    for own in each_model(evaluation.isel(generation=0)):
+        columns = (own[name].values for name in ("text", "old", "object", "greedy", "failed", "generated"))
+        for text, old, new, *cells in zip(*columns, strict=True):
+            tried.setdefault(f"{text} {old} → {new}", []).append((own.model.item(), *cells))
+    header = ("Model", "Greedy", "Failed", "Generated")
+    requests = [(title, any(row[2] for row in rows), [header, *rows]) for title, rows in tried.items()]
     # Failures first: they are what a reader looks for.
-    order = np.argsort((evaluation.failed.fillna("") == "").all("model").values, kind="stable")
-    shown = evaluation.isel(prompt=order[:MOST_EDITS], generation=0).compute()
-    requests = []
-    for label in shown.prompt.values:
-        own = shown.sel(prompt=label)
-        own = own.isel(model=own.n_tokens.notnull().values)
-        rows = zip(*(own[name].values for name in ("model", "greedy", "failed", "generated")), strict=True)
-        title = f"{own.text.item()} {own.old.values[0]} → {own.object.item()}"
-        requests.append((title, any(own.failed.values), [["Model", "Greedy", "Failed", "Generated"], *rows]))
+    requests = sorted(requests, key=lambda request: not request[1])[:MOST_EDITS]
     figure = gallery.add("edits", figures.edit_score_bars(scores))
     table = tables.edit_score_rows(scores)
     return {"figure": figure, "rows": table, "scores": list(zip(*table, strict=True)), "requests": requests}

@@ -1,0 +1,51 @@
+"""Copies of one fact. An id changes with a fact's relation, and with a request's paraphrases, but the fact does not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+_CONTENT = ["text", "subject", "object", "mention"]
+
+
+def _facts(dataset: xr.Dataset) -> pd.DataFrame:
+    """By id. `mention` tells apart the facts whose subjects are different mentions of one name."""
+    names = ("text", "subject", "object", "relation")
+    facts = pd.DataFrame({name: np.atleast_1d(dataset[name]) for name in names}, np.atleast_1d(dataset.prompt))
+    starts = dataset.subject_start.max("model") if "model" in dataset.dims else dataset.subject_start
+    repeats = [text.count(subject) > 1 for text, subject in zip(facts.text, facts.subject, strict=True)]
+    return facts.assign(mention=np.where(repeats, starts, -1))
+
+
+def _ranked(facts: pd.DataFrame, *first: str) -> pd.DataFrame:
+    """The copy to keep comes first: that of the larger relation, so that a renamed relation stays in one piece."""
+    sizes = facts.relation.map(facts.relation.value_counts()).where(facts.relation != "", 0)
+    order = [*first, "size", "relation"]
+    return facts.sort_index().assign(size=sizes).sort_values(order, ascending=[name == "relation" for name in order])
+
+
+def has_copies(dataset: xr.Dataset) -> bool:
+    return "prompt" in dataset.dims and bool(_facts(dataset).duplicated(_CONTENT).any())
+
+
+def without_copies(own: xr.Dataset) -> xr.Dataset:
+    """One model's dataset with each fact once: the copy with the most measurements, such as paraphrases."""
+    if not has_copies(own):
+        return own
+    filled = np.zeros(own.sizes["prompt"], dtype=int)
+    for values in own.data_vars.values():
+        if "prompt" in values.dims and values.ndim <= 3 and "position" not in values.dims:
+            present = values != "" if values.dtype == object else values.notnull()
+            filled += present.sum([dim for dim in values.dims if dim != "prompt"]).values
+    facts = _facts(own).reset_index(drop=True).assign(filled=filled)
+    return own.isel(prompt=np.sort(_ranked(facts, "filled").drop_duplicates(_CONTENT).index))
+
+
+def originals(datasets: Iterable[xr.Dataset]) -> pd.DataFrame:
+    """For each id in any of the datasets, the `id` and the `relation` of the copy that stands for its fact."""
+    facts = pd.concat(map(_facts, datasets))
+    facts = _ranked(facts[~facts.index.duplicated()])
+    return facts.assign(id=facts.index).groupby(_CONTENT, dropna=False)[["id", "relation"]].transform("first")
