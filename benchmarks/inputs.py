@@ -24,7 +24,7 @@ class Inputs:
         self._words = " ".join(text for _, text in tr.read_corpus("builtin")).split()
         self._subjects = sorted({fact.subject for fact in tr.read_facts("builtin")})
         self._known = {}
-        tr.restore(self.model, self.facts(1, 5), "subject_last", noise=NOISE)  # every side is timed warm
+        tr.restore(self.model, self.facts(1, 5), positions="subject_last", noise=NOISE)  # every side is timed warm
 
     def facts(self, count, tokens=None):
         """Known facts: of that many tokens with the subject first, or else of 5 to 20 with the subject anywhere."""

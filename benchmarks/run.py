@@ -61,7 +61,7 @@ def our_kernels(hf):
 
 @contextmanager
 def ordinary_pages():
-    """As in stock PyTorch. Importing trace_remote asks for huge pages for the whole process."""
+    """As in stock PyTorch. Loading a model asks for huge pages for the whole process."""
     disable_huge_pages = partial(ctypes.CDLL(None).prctl, 41) if sys.platform == "linux" else lambda *_: None
     disable_huge_pages(1, 0, 0, 0)
     try:

@@ -61,7 +61,7 @@ def write_store(folder, count=1000):
         for part in np.array_split(numbers, -(-count // run.FACTS_PER_FILE)):
             records = {f"{number:016x}": random_record(chance, number, layers) for number in sorted(part)}
             model = {"model": own.model, "n_layers": layers, "metadata": "{}"}
-            encoding.write(schema.assemble(records, DIMS, model, {}), own.folder, "results")
+            encoding.write(schema.assemble(records, DIMS, model, {}, {"module": schema.MODULES}), own.folder, "results")
 
 
 def read_store(folder):
@@ -101,7 +101,10 @@ def write_studies(folder):
             stored.begin([])
             settings = {"window": "fifth", "span": 5, "positions": "subject_last", "readout": "subject_last"}
             model = {"model": stored.model, "n_layers": layers, "metadata": json.dumps(settings)}
-            encoding.write(schema.assemble(dict(sorted(own.items())), DIMS, model, {}), stored.folder, "results")
+            labels = {"module": schema.MODULES if experiment == "restoration" else schema.UPDATES}
+            encoding.write(
+                schema.assemble(dict(sorted(own.items())), DIMS, model, {}, labels), stored.folder, "results"
+            )
 
 
 def write_report(folder):

@@ -11,7 +11,7 @@ defaults = ["openai-community/gpt2", "8", "builtin"]
 name, count, source = sys.argv[1:] + defaults[len(sys.argv) - 1 :]
 model, requests = tr.load(name), tr.read_edits(source)[: int(count)]
 true_facts = [tr.Fact(own.prompt, own.subject, own.old, subject_at=own.subject_at) for own in requests]
-restoration = tr.restore(model, true_facts, "subject_last", window=max(1, model.layers // 5))
+restoration = tr.restore(model, true_facts, positions="subject_last", window=max(1, model.layers // 5))
 aie = 100 * tr.analysis.aie(restoration).aie.sel(role="subject_last").squeeze("model")
 
 layers = xr.DataArray(range(0, model.layers - 1, max(1, model.layers // 6)), dims="layer")
@@ -19,7 +19,9 @@ figure = Figure(figsize=(8, 5), layout="constrained")
 quality, trace = figure.subplots(2, sharex=True)
 for module, colour in (("mlp", "#0072b2"), ("attn", "#d55e00")):
     settings = {"method": "rome", "module": module, "strength": 4, "check": False}
-    results = [tr.evaluate(model, requests, False, "store", layer=layer, **settings) for layer in layers.values]
+    results = [
+        tr.evaluate(model, requests, generate=False, store="store", layer=layer, **settings) for layer in layers.values
+    ]
     scores = xr.concat([tr.analysis.edit_scores(own).isel(model=-1, drop=True) for own in results], layers)
     table = scores[["S", "ES", "PS", "NS"]].assign(AIE=aie.sel(module=module, drop=True)).reset_coords(drop=True)
     print(module, table.to_pandas().round(1), sep="\n")

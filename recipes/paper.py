@@ -43,7 +43,14 @@ facts, corpus = tr.read_facts(args.facts), args.corpus and tr.read_corpus(args.c
 def study(name):
     # The paper traced without a beginning-of-sequence token.
     model = tr.load(name, bos=False, remote=args.remote, quantize=args.quantize, device_map=args.device_map)
-    return tr.study(model, facts, args.n, args.store, progress=lambda *state: print("  {} {}/{}".format(*state)))
+    return tr.study(
+        model,
+        facts,
+        args.n,
+        args.store,
+        shard=tr.Shard.parse(None),
+        progress=lambda *state: print("  {} {}/{}".format(*state)),
+    )
 
 
 results, failed = tr.Store({}), []
@@ -61,6 +68,6 @@ if results:
     comparison = tr.analysis.drop_rate(aie, results["severing"]).sel(severed="all_layers")
     comparison["gini"] = tr.analysis.gini(aie).gini.sel(scaling="minmax", module=comparison.module)
     print(comparison.to_dataframe()[["gini", "peak_layer", "drop_rate", "low", "high"]].round(2).to_string())
-    print("Report:", tr.report.write(results, f"{args.store}/report", corpus))
+    print("Report:", tr.report.write(results, f"{args.store}/report", corpus=corpus))
 if failed:
     sys.exit(f"{len(failed)} of {len(names)} models failed: {', '.join(failed)}")

@@ -31,7 +31,7 @@ def load(name, **config):
 
 
 def unchecked(model, requests, method, **options):
-    edit = tr.edit(model, requests, method, check=False, tokens=TOKENS, **options)
+    edit = tr.edit(model, requests, method=method, check=False, tokens=TOKENS, **options)
     return {path: product(change) for path, change in edit.changes.items()}
 
 

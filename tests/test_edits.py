@@ -107,11 +107,11 @@ def test_lower_precisions_take_an_edit_and_make_one(options, tmp_path):
         tr.load(tmp_path, tokenizer=families.tokenizer(), device_map="cpu", **own) for own in ({}, options)
     )
     request = tr.EditRequest("The capital of {}", "Peru", "is", old="was")
-    nll = tr.evaluate(rounded, request, False).nll_rewrite.sel(target="new").item()
+    nll = tr.evaluate(rounded, request, generate=False).nll_rewrite.sel(target="new").item()
     for maker in (exact, rounded):
         edit = tr.edit(maker, request, layer=3, strength=8, tokens=200, check=False)
         assert all(factor.dtype == torch.float32 for change in edit.changes.values() for factor in change)
-        assert tr.evaluate(rounded, request, False, edit=edit).nll_rewrite.sel(target="new")[1] < nll - 1
+        assert tr.evaluate(rounded, request, generate=False, edit=edit).nll_rewrite.sel(target="new")[1] < nll - 1
     if "quantize" in options:
         with pytest.raises(tr.TraceError, match="quantised"):
             edit.export(rounded, tmp_path / "out")
@@ -144,7 +144,7 @@ def test_an_edit_that_fails_is_refused_with_the_reason(model):
     with pytest.raises(tr.TraceError, match="is refused: the model says"):
         tr.edit(model, LOUVRE, **SETTINGS | {"strength": 1e-3})
     with pytest.raises(tr.TraceError, match="perplexity on neutral text would be"):
-        tr.edit(model, LOUVRE, "ft", layer=0, strength=500)
+        tr.edit(model, LOUVRE, method="ft", layer=0, strength=500)
 
 
 def test_damage_stops_a_run_at_the_last_good_edit(model, monkeypatch, caplog):
@@ -159,7 +159,7 @@ def test_damage_stops_a_run_at_the_last_good_edit(model, monkeypatch, caplog):
     reasons = [request["failed"][:10] for request in edit.requests]
     assert reasons == ["", "perplexity", "the run st", "the run st"]
     assert "3 of 4 requests failed" in caplog.text
-    scored = tr.evaluate(model, requests[:2], False, method="rome", batch=2, **SETTINGS)
+    scored = tr.evaluate(model, requests[:2], generate=False, method="rome", batch=2, **SETTINGS)
     assert list(scored.refused.values[1]) == [0, 1]
     assert edit.changes["transformer.h.1.mlp.c_proj"][0].shape[1] == 1
 
@@ -167,7 +167,7 @@ def test_damage_stops_a_run_at_the_last_good_edit(model, monkeypatch, caplog):
 def test_requests_that_conflict_are_named(model):
     other = tr.EditRequest("The Louvre is located in the city of", "The Louvre", "Oslo")
     with pytest.raises(tr.TraceError, match=r"city of Rome' and .*city of Oslo' conflict"):
-        tr.edit(model, [LOUVRE, EXPLORER, other], "memit")
+        tr.edit(model, [LOUVRE, EXPLORER, other], method="memit")
     assert tr.without_conflicts([LOUVRE, EXPLORER, other], skip=True) == [LOUVRE, EXPLORER]
 
 

@@ -101,28 +101,30 @@ def test_a_method_is_scored_in_turn_and_resumes(tiny, tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        tr.evaluate(tiny, REQUESTS[:3], False, tmp_path, method="rome", progress=interrupt, **EDITOR)
-    found = tr.evaluate(tiny, REQUESTS[:3], False, tmp_path, method="rome", **EDITOR)
+        tr.evaluate(tiny, REQUESTS[:3], generate=False, store=tmp_path, method="rome", progress=interrupt, **EDITOR)
+    found = tr.evaluate(tiny, REQUESTS[:3], generate=False, store=tmp_path, method="rome", **EDITOR)
     assert made == [[request] for request in REQUESTS[:3]]
     assert list(found.model.values) == ["tiny", "tiny + rome layer=1 strength=4 tokens=200 check=False"]
-    alone = tr.evaluate(tiny, REQUESTS[2], False, edit=tr.edit(tiny, REQUESTS[2], **EDITOR))
+    alone = tr.evaluate(tiny, REQUESTS[2], generate=False, edit=tr.edit(tiny, REQUESTS[2], **EDITOR))
     np.testing.assert_allclose(found.nll_paraphrase[:, 2], alone.nll_paraphrase[:, 0], atol=1e-4)
     stored = tr.open_store(tmp_path)["evaluation"].sel(prompt=found.prompt, model=found.model)
     xr.testing.assert_equal(stored.compute(), found)
 
 
 def test_results_of_one_label_join_by_facts_or_are_refused(tiny):
-    parts = [tr.evaluate(tiny, request, False) for request in REQUESTS[:3]]
+    parts = [tr.evaluate(tiny, request, generate=False) for request in REQUESTS[:3]]
     assert tr.analysis.edit_scores(tr.join_models([*parts, parts[0]])).n_requests.item() == 3
     other = tr.load(families.build("llama", seed=1), tokenizer=tiny.tokenizer, name="tiny")
     with pytest.raises(tr.TraceError, match="name= of its own"):
-        tr.join_models([parts[0], tr.evaluate(other, REQUESTS[0], False)])
+        tr.join_models([parts[0], tr.evaluate(other, REQUESTS[0], generate=False)])
 
 
 def test_batches_of_other_requests_never_merge(tiny, tmp_path):
     for count in (2, 3):
-        tr.evaluate(tiny, REQUESTS[:count], False, tmp_path, method="memit", batch=2 + count % 2, **EDITOR)
-    tr.evaluate(tiny, REQUESTS[1:3], False, tmp_path, method="memit", batch=2, **EDITOR)
+        tr.evaluate(
+            tiny, REQUESTS[:count], generate=False, store=tmp_path, method="memit", batch=2 + count % 2, **EDITOR
+        )
+    tr.evaluate(tiny, REQUESTS[1:3], generate=False, store=tmp_path, method="memit", batch=2, **EDITOR)
     assert tr.open_store(tmp_path)["evaluation"].sizes["model"] == 4
 
 
@@ -137,7 +139,7 @@ def test_the_command_shows_methods_side_by_side(tiny_folder, tmp_path, monkeypat
     assert "Pairs that agree" in capsys.readouterr().out
     assert main(["evaluate", str(tiny_folder), "--facts", "e.csv", "--corpus", "wikipedia", "--out", "plain"]) == 0
     assert "no RS" in capsys.readouterr().err
-    tr.knockout(tr.load(tiny_folder), tr.read_facts("e.csv"), "store", top=5)
+    tr.knockout(tr.load(tiny_folder), tr.read_facts("e.csv"), store="store", top=5)
     assert main(["report", "--facts", "e.csv"]) == main(["report"]) == 0
     for folder in ("evaluation-report", "report"):
         page = Path("store", folder, "index.html").read_text()

@@ -22,8 +22,8 @@ def assert_reference(model, reference):
     fact = tr.Fact(reference["prompt"], reference["subject"], reference["object"])
     noise = tr.Noise(std=reference["noise_std"], samples=reference["samples"], seed=reference["seed"], shared=True)
     positions = "all" if len(reference["positions"]) > 1 else "subject_last"
-    restored = own(tr.restore(model, fact, positions, reference["window"], noise), fact)
-    severed = own(tr.sever(model, fact, noise), fact)
+    restored = own(tr.restore(model, fact, positions=positions, window=reference["window"], noise=noise), fact)
+    severed = own(tr.sever(model, fact, noise=noise), fact)
     assert list(restored.tokens.values) == reference["tokens"]
     assert [restored.subject_start, restored.subject_end] == reference["subject_span"]
     pairs = [(result[name], reference[name]) for result in (restored, severed) for name in ("p_clean", "p_corrupted")]
@@ -53,7 +53,7 @@ def test_every_reference_trace_and_sigma(name, trained, shared):
 def test_noise_that_barely_bites_is_kept_and_flagged(trained):
     model = trained("HuggingFaceTB/SmolLM2-135M-Instruct")
     weak = tr.Fact("Muawiyah I is affiliated with the religion of", "Muawiyah I", "Islam")
-    results = tr.restore(model, [weak, ROME], "subject_last", window=1, noise=tr.Noise(samples=4))
+    results = tr.restore(model, [weak, ROME], positions="subject_last", window=1, noise=tr.Noise(samples=4))
     assert tr.analysis.weakly_corrupted(results).values.tolist() == [[True, False]]
     assert tr.analysis.aie(results).n_facts.sel(role="subject_last") == 2
 

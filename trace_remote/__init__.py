@@ -5,11 +5,10 @@ Names are imported when first used, so that reading results never waits for torc
 
 from __future__ import annotations
 
-import os
-import warnings
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from trace_remote import process
 
 if TYPE_CHECKING:
     from trace_remote import analysis, report
@@ -44,13 +43,6 @@ if TYPE_CHECKING:
     from trace_remote.runs.study import Shard, Study, study
     from trace_remote.store.catalog import Store, open_store
     from trace_remote.store.schema import join_models
-
-# In a notebook without widgets, tqdm says this when the Hub's client imports it, and then draws its bars as text.
-warnings.filterwarnings("ignore", message="IProgress not found")
-
-# Huge pages spare a CPU trace most of its page faults. PyTorch reads this once, when it makes its first tensor.
-if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _HOMES = {
     "editing.edit": ("Edit", "load_edit"),
@@ -96,12 +88,14 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("analysis", "report"):
-        return import_module(f"{__name__}.{name}")
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    process.import_noisy_libraries()
+    home = next((home for home, names in _HOMES.items() if name in names), name)
+    with process.tuned():  # an import can make PyTorch's first tensor
+        module = import_module(f"{__name__}.{home}")
+    globals()[name] = module if home == name else getattr(module, name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

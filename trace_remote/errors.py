@@ -5,6 +5,18 @@ class TraceError(ValueError):
     """A mistake or a limit. Its message is one line that gives the cause and the remedy."""
 
 
+class CallError(TraceError, TypeError):
+    """Arguments that a function does not take."""
+
+
+class RefusedEditError(TraceError):
+    """An edit that failed its checks. `probes` has what its last try did to other subjects."""
+
+    def __init__(self, message: str, probes: list[dict] | None = None) -> None:
+        super().__init__(message)
+        self.probes = probes or []
+
+
 class UnreachableError(TraceError):
     """A service did not answer. What needed it can be done later."""
 

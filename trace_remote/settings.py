@@ -11,9 +11,9 @@ import numpy as np
 from trace_remote.errors import TraceError
 
 
-def require_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if value not in choices:
-        raise TraceError(f"{name} is {value!r}: choose from {', '.join(choices)}.")
+        raise TraceError(f"{name} is {value!r}: choose from {', '.join(map(str, choices))}.")
 
 
 def require_count(name: str, value: Any, most: int, least: int = 1) -> None:

@@ -15,6 +15,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Read by the libraries when they are imported.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # No stored file is ever written twice, so HDF5's locks guard nothing, and some file systems have none.
+    os.environ.setdefault("HDF5_USE_FILE_LOCKING", "FALSE")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from trace_remote.cli import commands, console

@@ -11,7 +11,9 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(argument_default=argparse.SUPPRESS, **options)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+        from trace_remote.cli.console import printable
+
+        self.exit(2, f"error: {printable(message)}. See `{self.prog} --help`.\n")
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -42,11 +44,12 @@ def _model_options(parser: argparse.ArgumentParser) -> None:
     add("--remote", action="store_true", help="run on NDIF; the key is NDIF_API_KEY")
     add("--bos", action=argparse.BooleanOptionalAction, help="beginning-of-sequence token (default: the tokenizer's)")
     add("--module", dest="modules", type=_pair, action="append", metavar="ROLE=PATH", help="name a module yourself")
-    add("--trust-remote-code", action="store_true", help="let the checkpoint's own Python code run")
+    add("--trust-remote-code", action="store_true", help="let the checkpoint's own code, and kernels from the Hub, run")
 
 
 def _use_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model's state").add_argument
+    add("--adapter", metavar="NAME", help="put this PEFT adapter on the model; or name the adapter as the MODEL")
     add("--chat", action="store_true", help="put prompts in the model's chat template")
     add("--edit", dest="edits", action="append", metavar="FILE", help="apply this edit; repeat it to stack several")
 
@@ -55,7 +58,16 @@ def _reading_options(parser: argparse.ArgumentParser, default: str = argparse.SU
     add = parser.add_argument_group("facts").add_argument
     kinds = "JSON, JSON Lines, CSV, TSV, xlsx or Parquet; or builtin, known_1000 or counterfact"
     add("--facts", default=default, metavar="FILE", help=f"{kinds} ({note or f'default: {default}'})")
-    add("--column", dest="columns", type=_pair, action="append", metavar="FIELD=NAME", help="as in prompt=question")
+    add(
+        "--column",
+        dest="columns",
+        type=_pair,
+        action="append",
+        metavar="FIELD=NAME",
+        help="as in prompt=question; a nested field by its path, as in prompt=en.src",
+    )
+    add("--template", metavar="PROMPT", help="the prompt for rows that have none, with {} for the subject")
+    add("--under", metavar="PATH", help="read only this part of each record, such as one language")
     add("--sheet", metavar="NAME", help="which sheet of a workbook")
     add("--skip-bad", action="store_true", help="name bad rows and go on without them")
 
@@ -69,6 +81,11 @@ def _editor_options(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=_count, help="how much of it (default: 8 for each dimension of a key)")
     add("--key", choices=["fitted", "mean", "prompt"], help="ROME's variant (default: fitted)")
     add("--no-check", dest="check", action="store_false", help="keep the first try, whatever it does")
+    add(
+        "--probe",
+        action=argparse.BooleanOptionalAction,
+        help="retry or refuse an edit that spreads to other subjects or loops (default: in edit, not in evaluate)",
+    )
 
 
 def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.ArgumentParser) -> None:
@@ -134,6 +151,7 @@ def build_parser() -> argparse.ArgumentParser:
     for run in runs:
         run.add_argument("models", nargs="+", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
         run.add_argument("--shard", metavar="I/N", help="do only this share of the facts")
+        run.add_argument("--keep-copies", action="store_true", help="also use facts whose object stands in the prompt")
     for single in (trace, edit, evaluate, consistency):
         single.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
     for reading in (*runs, evaluate, consistency):

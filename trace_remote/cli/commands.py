@@ -11,6 +11,7 @@ from typing import Any
 
 import trace_remote as tr
 from trace_remote.cli import console, editing, inputs, views
+from trace_remote.writing import require_writable
 
 
 def _noise(args: Namespace) -> tr.Noise:
@@ -26,16 +27,14 @@ def _run(
 ) -> int:
     """Take each model through the experiments. One that fails does not cost the others their turn."""
     facts, edits = facts or inputs.read(args, tr.read_facts), inputs.edits(args)
-    shard = tr.Shard.parse(getattr(args, "shard", None))
+    options = {"shard": tr.Shard.parse(getattr(args, "shard", None)), **inputs.given(args, "keep_copies")}
     results, status = tr.Store({}), 0
     finished = True
     for name in dict.fromkeys(args.models):
         try:
             model = inputs.model(args, name, edits)
             with console.progress_bars() as progress:
-                done = tr.study(
-                    model, facts, args.n, args.store, experiments=experiments, shard=shard, progress=progress
-                )
+                done = tr.study(model, facts, args.n, args.store, experiments=experiments, progress=progress, **options)
             views.show_study(name, done)
             results |= done.results
             finished &= done.finished
@@ -50,9 +49,17 @@ def _run(
     return status
 
 
-def _write_report(args: Namespace, results: tr.Store, corpus: tr.Corpus | None) -> None:
+def _report_folder(args: Namespace) -> Path:
+    """Ask for it before the work too, to learn that it can be written."""
     store = Path(args.store).expanduser()
-    folder = getattr(args, "out", store.with_name(f"{store.stem}-report") if store.is_file() else store / "report")
+    default = store.with_name(f"{store.stem}-report") if store.is_file() else store / "report"
+    folder = Path(getattr(args, "out", default)).expanduser()
+    require_writable(folder / "index.html")
+    return folder
+
+
+def _write_report(args: Namespace, results: tr.Store, corpus: tr.Corpus | None) -> None:
+    folder = _report_folder(args)
     console.say("Writing the report")
     options = inputs.given(args, "k", "threshold")
     page = tr.report.write(
@@ -69,6 +76,7 @@ def _show_files(results: tr.Store) -> None:
 
 def study(args: Namespace) -> int:
     corpus, facts, noise = inputs.corpus(args), inputs.read(args, tr.read_facts), _noise(args)
+    _report_folder(args)
     are_several = len(set(args.models)) > 1
     if are_several:
         vars(args).setdefault("window", "fifth")
@@ -79,7 +87,7 @@ def study(args: Namespace) -> int:
         console.say("Finding the facts that all the models know")
         edits = inputs.edits(args)
         models = [inputs.model(args, name, edits) for name in dict.fromkeys(args.models)]
-        shared = tr.known_to_all(models, facts, args.n, store=args.store)
+        shared = tr.known_to_all(models, facts, args.n, store=args.store, **inputs.given(args, "keep_copies"))
         args.n = len(shared) if shared else args.n
         console.say(f"They share {len(shared)} facts." if shared else "Each model is studied on its own facts.")
 
@@ -94,7 +102,7 @@ def restore(args: Namespace) -> int:
 
 
 def sever(args: Namespace) -> int:
-    return _run(args, [tr.Severing(_noise(args), tuple(args.layers) if hasattr(args, "layers") else None)], _show_files)
+    return _run(args, [tr.Severing(_noise(args), **inputs.given(args, "layers"))], _show_files)
 
 
 def knockout(args: Namespace) -> int:
@@ -104,6 +112,7 @@ def knockout(args: Namespace) -> int:
 def _look_closer(args: Namespace, *experiments: Any) -> int:
     # A report of its own, so as not to replace the study's.
     vars(args).setdefault("out", Path(args.store) / f"{args.command}-report")
+    _report_folder(args)
     return _run(args, list(experiments), lambda results: _write_report(args, results, None))
 
 

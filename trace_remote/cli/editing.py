@@ -10,17 +10,21 @@ from typing import Any
 
 import trace_remote as tr
 from trace_remote.cli import console, inputs, views
+from trace_remote.errors import RefusedEditError
+from trace_remote.writing import require_writable
 
 
 def _editor(args: Namespace, method: str) -> tr.Editor:
-    options = inputs.given(args, "layer", "strength", "tokens", "key", "check")
+    options = inputs.given(args, "layer", "strength", "tokens", "key", "check", "probe")
     named = {"module": "edited_module", "corpus": "statistics"}
     return tr.Editor(method, **options, **{own: getattr(args, name) for own, name in named.items() if name in args})
 
 
 def _requests(args: Namespace) -> list[tr.EditRequest]:
     if "facts" in args and args.prompt is None:
-        return tr.without_conflicts(inputs.read(args, tr.read_edits)[: getattr(args, "n", None)], "skip_bad" in args)
+        return tr.without_conflicts(
+            inputs.read(args, tr.read_edits)[: getattr(args, "n", None)], skip="skip_bad" in args
+        )
     if args.prompt is not None and "facts" not in args and "subject" in args and "new" in args:
         return [tr.EditRequest(args.prompt, args.subject, args.new, **inputs.given(args, "old"))]
     if args.prompt is None and "edits" in args and "export" in args:
@@ -30,12 +34,19 @@ def _requests(args: Namespace) -> list[tr.EditRequest]:
 
 def edit(args: Namespace) -> int:
     requests, editor, earlier = _requests(args), _editor(args, args.method), inputs.edits(args)
-    tr.Edit.check_destinations(getattr(args, "out", None), getattr(args, "export", None))
+    out = getattr(args, "out", f"{args.method}.unnamed.safetensors" if requests else None)  # named by its checksum
+    tr.Edit.check_destinations(out, getattr(args, "export", None))
     model = inputs.model(args, args.model, earlier).load()
+    if "export" in args:
+        tr.Edit.check_exportable(model)
     made = None
     if requests:
-        with console.progress_bars() as progress:
-            made = tr.edit(model, requests, editor, progress=progress)
+        try:
+            with console.progress_bars() as progress:
+                made = tr.edit(model, requests, method=editor, progress=progress)
+        except RefusedEditError as error:
+            views.show_probes(error.probes)
+            raise
         # The file holds all that its check was made with.
         whole = functools.reduce(operator.add, [*earlier, made])
         views.show_edit(made, whole.save(getattr(args, "out", f"{whole.label}.safetensors")))
@@ -50,17 +61,20 @@ def evaluate(args: Namespace) -> int:
     if not editors and ("batch" in args or _editor(args, "rome") != tr.Editor()):
         raise tr.TraceError("These options set up an editor: name one with --method.")
     if getattr(args, "batch", 1) > 1:
-        requests = tr.without_conflicts(requests, "skip_bad" in args)
+        requests = tr.without_conflicts(requests, skip="skip_bad" in args)
     runs: list[dict[str, Any]] = [{"method": editor, **inputs.given(args, "batch")} for editor in editors]
+    folder = Path(getattr(args, "out", None) or Path(args.store) / "evaluation-report").expanduser()
+    require_writable(folder / "index.html")
     model = inputs.model(args, args.model, edits if editors else []).load()
     datasets = []
     for run in runs or [{"edit": functools.reduce(operator.add, edits) if edits else None}]:
         with console.progress_bars() as progress:
-            datasets.append(tr.evaluate(model, requests, args.generate, args.store, progress=progress, **run))
+            datasets.append(
+                tr.evaluate(model, requests, generate=args.generate, store=args.store, progress=progress, **run)
+            )
     results = tr.join_models(datasets)
-    folder = Path(getattr(args, "out", None) or Path(args.store) / "evaluation-report")
     show = functools.partial(views.show_rows, across=True)
-    page = tr.report.write({"evaluation": results}, folder, corpus, show_scores=show)
+    page = tr.report.write({"evaluation": results}, folder, corpus=corpus, show_scores=show)
     console.out.print(f"Report: {page}", soft_wrap=True)
     return 0
 
@@ -69,7 +83,7 @@ def consistency(args: Namespace) -> int:
     facts = inputs.read(args, tr.read_paraphrases)[: args.n]
     model = inputs.model(args, args.model, inputs.edits(args)).load()
     with console.progress_bars() as progress:
-        results = tr.consistency(model, facts, args.store, progress=progress)
+        results = tr.consistency(model, facts, store=args.store, progress=progress)
     views.show_inconsistent(tr.analysis.inconsistent_facts(results))
     views.show_rows(tr.report.consistency_rows(tr.analysis.consistency_scores(results)), across=True)
     return 0

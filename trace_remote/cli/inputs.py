@@ -14,7 +14,9 @@ def given(args: Namespace, *names: str) -> dict[str, Any]:
 
 
 def model_options(args: Namespace) -> dict[str, Any]:
-    options = given(args, "revision", "dtype", "quantize", "device_map", "remote", "bos", "chat", "trust_remote_code")
+    options = given(
+        args, "revision", "adapter", "dtype", "quantize", "device_map", "remote", "bos", "chat", "trust_remote_code"
+    )
     return options | {"modules": dict(getattr(args, "modules", []))}
 
 
@@ -27,7 +29,9 @@ def model(args: Namespace, name: str, applied: list[tr.Edit]) -> tr.LazyModel:
 
 
 def read(args: Namespace, reader: Callable[..., list]) -> list:
-    return reader(args.facts, dict(getattr(args, "columns", [])), **given(args, "skip_bad", "sheet"))
+    return reader(
+        args.facts, columns=dict(getattr(args, "columns", [])), **given(args, "skip_bad", "sheet", "template", "under")
+    )
 
 
 def corpus(args: Namespace) -> tr.Corpus | None:

@@ -91,17 +91,46 @@ def show_rows(rows: list[list[str]], across: bool = False) -> None:
 
 def show_edit(edit: tr.Edit, path: Path) -> None:
     (step,), count = edit.history, len(edit.requests)
+    probed = [request for request in edit.requests if request.get("probes")]
+    probes = [probe for request in probed if not request["failed"] for probe in request["probes"]]
+    # Of many requests, only the probes that the new object reached.
+    show_probes([probe for request in probed for probe in request["probes"] if count == 1 or probe["spread"]])
     for request in edit.failed:
         out.print(f"Failed: {request['prompt']} → {request['new']}: {request['failed']}", soft_wrap=True)
     _show_pairs(
         {
-            "method": f"{step['method']}, strength {step['strength']:g}",
+            "method": f"{step['method']}, strength {step['strength']:g}" + _retries(edit),
             "changed": f"{step['module']} in layer {', '.join(map(str, step['edited_layers']))}",
             "new object": f"greedy decoding gives it for {count - len(edit.failed)} of {count}",
+            "other subjects": f"it spread to {sum(probe['spread'] for probe in probes)} of {len(probes)} probes"
+            if probed
+            else "not probed",
             "perplexity": f"{step['damage']:.3f} times the unedited model's, on neutral text",
             "file": f"{path} ({path.stat().st_size / 1000:,.0f} kB)",
         }
     )
+
+
+def _retries(edit: tr.Edit) -> str:
+    made = [request for request in edit.requests if not request["failed"]]
+    counts = {
+        "with look-alikes held still": sum(request["guarded"] for request in made),
+        "at a lower strength": sum(request["strength"] < edit.history[0]["strength"] for request in made),
+        "with a repair for the bare prompt": sum(request["repairs"] > 0 for request in made),
+    }
+    return "".join(f"; {f'{count} ' * (len(made) > 1)}{how}" for how, count in counts.items() if count)
+
+
+def show_probes(probes: list[dict[str, Any]], most: int = 40) -> None:
+    """What the model answers for other subjects, before and after an edit."""
+    rows = [
+        [probe["prompt"], probe["kind"], probe["before"], probe["after"], "the new object" * probe["spread"]]
+        for probe in probes[:most]
+    ]
+    if rows:
+        show_rows([["probe", "kind", "before", "after", ""], *rows])
+    if len(probes) > most:
+        out.print(f"The edit file has {len(probes) - most} more.")
 
 
 def show_inconsistent(answers: pd.DataFrame) -> None:

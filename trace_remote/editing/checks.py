@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trace_remote.editing.scoring import continuation
 from trace_remote.editing.texts import remembered
 from trace_remote.engine.texts import score_texts
+from trace_remote.experiments.answers import continuation, replies
 from trace_remote.facts.bundled import neutral_text
 from trace_remote.facts.fact import content_id
 
@@ -35,8 +35,5 @@ def damage(model: Model) -> float:
 def misses(model: Model, requests: Sequence[EditRequest]) -> dict[EditRequest, str]:
     """The requests whose new object greedy decoding does not give, each with what it gives."""
     texts = [continuation(model, request.prompt, request.object) for request in requests]
-    return {
-        request: f"the model says {model.tokens.greedy_text(wanted, likeliest).strip()!r}"
-        for request, (_, wanted), (_, likeliest) in zip(requests, texts, model.compute(score_texts, texts), strict=True)
-        if likeliest != wanted
-    }
+    found = zip(requests, replies(model, texts), strict=True)
+    return {request: f"the model says {reply.text.strip()!r}" for request, reply in found if not reply.is_answer}

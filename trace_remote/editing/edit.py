@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from trace_remote.editing import files
 from trace_remote.editing.base import Base
+from trace_remote.editing.checkpoints import export, require_exportable
 from trace_remote.engine.changes import Changes, combine
 from trace_remote.errors import TraceError
-from trace_remote.models.matrices import is_writable, matrix_shape
-from trace_remote.writing import replacing
+from trace_remote.experiments.experiment import loaded
+from trace_remote.models.adapters import plain_name
+from trace_remote.models.matrices import matrix_shape
+from trace_remote.writing import require_writable
 
 if TYPE_CHECKING:
     from trace_remote.engine.model import Model
@@ -43,12 +46,15 @@ class Edit:
         return "-".join([*dict.fromkeys(step["method"] for step in self.history), digest.hexdigest()[:8]])
 
     @property
-    def requests(self) -> list[dict[str, str]]:
-        """Each one's `prompt`, `subject`, `new` and `old`; and `failed`, which is empty or says why."""
+    def requests(self) -> list[dict[str, Any]]:
+        """Each one's `prompt`, `subject`, `new` and `old`, and `failed`, which is empty or says why.
+
+        `strength`, `guarded` and `repairs` say how it was made in the end, and `probes` what it did to other subjects.
+        """
         return [request for step in self.history for request in step["requests"]]
 
     @property
-    def failed(self) -> list[dict[str, str]]:
+    def failed(self) -> list[dict[str, Any]]:
         return [request for request in self.requests if request["failed"]]
 
     def __repr__(self) -> str:
@@ -63,19 +69,26 @@ class Edit:
 
     def apply(self, model: Model) -> None:
         """Put it in force, on top of any others, until `undo`."""
-        if self.label in model.edits:
-            raise TraceError(f"{self.label} is already applied to {model.base_name}: undo it first.")
-        if difference := self.base.difference(Base.of(model)) or self._misfit(model):
-            revision = f" at revision {self.base.revision}" if self.base.revision else ""
-            raise TraceError(
-                f"{self.label} was made for {self.base.name}{revision}, and {model.base_name} is another model: "
-                f"{difference}. Load that model, or make the edit again for this one."
-            )
-        model.add_edit(self.label, self.changes)
+        model = loaded(model)
+        with model.steady():
+            if self.label in model.edits:
+                raise TraceError(f"{self.label} is already applied to {model.base_name}: undo it first.")
+            if difference := self.base.difference(Base.of(model)) or self._misfit(model):
+                revision = f" at revision {self.base.revision}" if self.base.revision else ""
+                raise TraceError(
+                    f"{self.label} was made for {self.base.name}{revision}, and {model.name} is another model: "
+                    f"{difference}. Load that model, or make the edit again for this one."
+                )
+            model.add_edit(self.label, self._by_module)
+
+    @property
+    def _by_module(self) -> Changes:
+        """A file can name the modules as PEFT's wrapper does."""
+        return {plain_name(path): change for path, change in self.changes.items()}
 
     def _misfit(self, model: Model) -> str:
         projections = model.projections()
-        for path, change in self.changes.items():
+        for path, change in self._by_module.items():
             shape = (change[0].shape[0], change[-1].shape[1])
             if path not in projections or matrix_shape(projections[path]) != shape:
                 return f"it has no such matrix as {path}"
@@ -83,7 +96,7 @@ class Edit:
 
     def undo(self, model: Model) -> None:
         """Take it off. The model's own weights were never written to, so they are bit for bit as before."""
-        if self.label not in model.edits:
+        if self.label not in loaded(model).edits:
             raise TraceError(f"{self.label} is not applied to {model.name}: there is nothing to undo.")
         model.remove_edit(self.label)
 
@@ -100,25 +113,24 @@ class Edit:
         return files.write(Path(path).expanduser(), self.changes, self.base, self.history)
 
     def export(self, model: Model, folder: str | os.PathLike) -> Path:
-        """Save the model with this edit, and any others in force, as an ordinary checkpoint."""
+        """Save the model with this edit, and any other edits and adapters in force, as an ordinary checkpoint."""
         folder = Path(folder).expanduser()
         self.check_destinations(None, folder)
-        if not all(is_writable(module) for module in model.projections().values()):
-            raise TraceError(
-                f"{model.base_name} is quantised, offloaded or remote, so an edit is not in its weights: to export, "
-                "load it whole, as with device_map='cpu'."
-            )
-        if self.label not in model.edits:
-            with self.applied(model):
-                return self.export(model, folder)
-        with replacing(folder.resolve()) as scratch:
-            model.hf.save_pretrained(scratch)
-            model.tokenizer.save_pretrained(scratch)
+        with loaded(model).steady(), nullcontext() if self.label in model.edits else self.applied(model):
+            export(model, folder)
         return folder
+
+    @staticmethod
+    def check_exportable(model: Model) -> None:
+        """Raise now what `export` would raise about this model, after the work."""
+        require_exportable(model)
 
     @staticmethod
     def check_destinations(file: str | os.PathLike | None, folder: str | os.PathLike | None) -> None:
         """Raise now what `save` and `export` would raise about these, after the work."""
+        for destination in (file, folder):
+            if destination is not None:
+                require_writable(Path(destination).expanduser())
         if file is not None:
             files.require_replaceable(Path(file).expanduser())
         path = Path(folder or "").expanduser()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from trace_remote.editing.methods import METHODS, Method
@@ -11,6 +12,7 @@ from trace_remote.editing.statistics import MOST_TOKENS, Statistics
 from trace_remote.editing.sweep import tuned
 from trace_remote.errors import TraceError
 from trace_remote.facts.corpus import read_corpus
+from trace_remote.progress import Progress, no_progress
 from trace_remote.settings import plain_numbers, require_choice, require_count
 from trace_remote.store.schema import UPDATES
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 class Editor:
     method: str = "rome"
     """"rome", "memit", "ft" or "ft-l"."""
+    _: KW_ONLY
     module: str = "mlp"
     """Whose output matrix is changed: "mlp" or "attn"."""
     layer: int | None = None
@@ -36,6 +39,9 @@ class Editor:
     """ROME's variant: "fitted", or one of the published two, "mean" and "prompt"."""
     check: bool = True
     """With False the first try is kept, whatever it does, as in the published methods."""
+    probe: bool | None = None
+    """Whether the checks also look for spread to other subjects, and for loops. By default `edit` does, and
+    `evaluate`, which is there to measure such leaks, does not."""
 
     def __post_init__(self) -> None:
         plain_numbers(self)
@@ -44,7 +50,13 @@ class Editor:
         require_choice("The key", self.key, ("fitted", "mean", "prompt"))
         if self.key != "fitted" and self.method != "rome":
             raise TraceError("Only ROME has a choice of key: leave it out.")
-        if self.strength is not None and not 0 < self.strength < math.inf:
+        if self.probe and not self.check:
+            raise TraceError("The probes are a part of the checks: leave out probe, or check=False.")
+        if self.layer is not None:
+            require_count("The layer to edit", self.layer, 10**4, least=0)
+        require_choice("check", self.check, (True, False))
+        require_choice("probe", self.probe, (True, False, None))
+        if self.strength is not None and not (isinstance(self.strength, Real) and 0 < float(self.strength) < math.inf):
             raise TraceError(f"The strength is {self.strength}: give a number above 0, or leave it unset.")
         if self.tokens is not None:
             require_count("The number of tokens", self.tokens, MOST_TOKENS)
@@ -58,12 +70,25 @@ class Editor:
         chosen.pop("method", None)
         return " ".join([self.method, *(f"{name}={getattr(value, 'name', value)}" for name, value in chosen.items())])
 
-    def on(self, model: Model) -> Method:
+    def on(self, model: Model, progress: Progress = no_progress) -> Method:
         """The method, with every setting decided and its statistics at hand."""
         if not model.has_gradients:
             raise TraceError(
                 "This NDIF server runs jobs in a sandbox, which has no gradients: compute the edit locally or on a "
                 "trusted server. An edit file can be applied here."
+            )
+        if "edited_weights" in model.identity():
+            raise TraceError(
+                f"A matrix of {model.name} was written to while an edit of it was applied, so no edit made now would "
+                "fit a model that can be had again: undo that edit first."
+            )
+        if any(
+            getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", 0)
+            for weight in model.hf.parameters()
+        ):
+            raise TraceError(
+                f"bitsandbytes has repacked the 4-bit weights of {model.name} for a product that has no gradient: load "
+                "it by name, with quantize='nf4'."
             )
         layers = [layer for layer, path in enumerate(model.layout[f"{self.module}_projection"]) if path]  # type: ignore[literal-required]
         if self.layer is not None:
@@ -78,13 +103,13 @@ class Editor:
         if self.layer is None:
             wanted = [int(depth * model.layers) for depth in kind.depths]
             layers = sorted({min(layers, key=lambda own: abs(own - layer)) for layer in wanted})
-        statistics = Statistics(model, self.corpus, self.tokens)
+        statistics = Statistics(model, self.corpus, self.tokens, progress)
         strengths = kind.strengths if self.strength is None else (float(self.strength),)
         candidates = [
             kind(model, statistics, self.module, layer, strengths[0], self.key)
             for layer in (layers if self.layer is None else [self.layer])
         ]
-        method = tuned(candidates, strengths)
+        method = tuned(candidates, strengths, progress)
         if method.needs_statistics:
             statistics.prepare(method.sites)
         return method
@@ -99,5 +124,6 @@ class Editor:
             "statistics": method.statistics.name if method.needs_statistics else "none",
             "key": self.key,
             "check": self.check,
+            **({"probe": True} if self.probe else {}),
             **method.constants,
         }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trace_remote.editing.making import Outcome, make
-from trace_remote.editing.scoring import continuations, require_finite, score_requests
+from trace_remote.editing.scoring import questions, require_encodable, require_finite, score_requests
 from trace_remote.engine.sampling import Sample, sample_texts
 from trace_remote.experiments.experiment import Measurement
 from trace_remote.facts.fact import content_id
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 TEXT_TOKENS = 100
 TOP_K = 5
+CHARACTERS_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,12 @@ class Evaluation(Measurement):
     def records(
         self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
     ) -> Iterator[dict[str, Record]]:
-        continuations(model, list(facts.values()))  # so that a bad prompt stops the run at once
+        require_encodable(model, facts.values())
         return self._scored(model, list(facts.values()), Outcome())
 
     def _scored(self, model: Model, requests: Sequence[EditRequest], outcome: Outcome) -> Iterator[dict[str, Record]]:
-        step = model.facts_at_once // (8 if self.generate else 1)
+        size = max(sum(len(prompt) for prompt, _ in questions(request)) for request in requests)
+        step = max(1, min(model.facts_at_once // (8 if self.generate else 1), CHARACTERS_AT_ONCE // size))
         for start in range(0, len(requests), step):
             own = requests[start : start + step]
             with model.changed(outcome.changes):
@@ -94,7 +96,7 @@ class EditorEvaluation(Evaluation):
     ) -> Iterator[dict[str, Record]]:
         for batch in self.batches:
             if wanted := [request for request in batch if request.id in facts]:
-                yield from self._scored(model, wanted, make(self.method, batch, self.editor.check))
+                yield from self._scored(model, wanted, make(self.editor, self.method, batch, scored=True))
 
 
 def _generations(model: Model, requests: Sequence[EditRequest]) -> list[list[str]]:

@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 
 def write(path: Path, changes: Changes, base: Base, history: list[dict[str, Any]]) -> Path:
     require_replaceable(path)
-    tensors = {f"{name}/{index}": factor for name, change in changes.items() for index, factor in enumerate(change)}
+    tensors = named_factors(changes)
     tensors["sketch"] = torch.stack(list(base.sketch.values()))
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     metadata = {
@@ -38,6 +38,18 @@ def write(path: Path, changes: Changes, base: Base, history: list[dict[str, Any]
     with replacing(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, metadata))
     return path
+
+
+def named_factors(changes: Changes) -> dict[str, torch.Tensor]:
+    return {f"{name}/{index}": factor for name, change in changes.items() for index, factor in enumerate(change)}
+
+
+def changes_in(factors: dict[str, torch.Tensor]) -> Changes:
+    changes: Changes = {}
+    for name in sorted(factors):
+        module = name.rpartition("/")[0]
+        changes[module] = (*changes.get(module, ()), factors[name])
+    return changes
 
 
 def require_replaceable(path: Path) -> None:
@@ -74,12 +86,8 @@ def _content(metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> tupl
     if _checksum(tensors) != metadata["checksum"]:
         raise ValueError("the tensors have changed")
     values = dict(zip(json.loads(metadata["sketched"]), tensors.pop("sketch"), strict=True))
-    changes: Changes = {}
-    for name in sorted(tensors):
-        module = name.rpartition("/")[0]
-        changes[module] = (*changes.get(module, ()), tensors[name])
     base = Base(metadata["base_model"], metadata["base_revision"], metadata["base_dtype"], values)
-    return changes, base, json.loads(metadata["history"])
+    return changes_in(tensors), base, json.loads(metadata["history"])
 
 
 def _checksum(tensors: dict[str, torch.Tensor]) -> str:

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from trace_remote.editing.lookalikes import guards
 from trace_remote.engine.keys import Reading, read_site
+from trace_remote.errors import TraceError
+from trace_remote.experiments.answers import continuation, replies
 from trace_remote.experiments.experiment import encode
 from trace_remote.facts.bundled import noise_subjects
 
@@ -40,7 +45,24 @@ def goal_of(model: Model, request: EditRequest, prefixes: Sequence[str]) -> Goal
     essence = f"{request.subject} is a"
     anchor = model.tokens.encode(essence, len(essence), (0, len(request.subject)))
     anchors: list[Row] = [{"ids": anchor.prompt, "opening": rows[0]["opening"], "at": anchor.subject_last, "reads": 1}]
-    return {"rows": rows, "target": bare.object, "anchors": anchors, "rivals": [], "norm": 1.0, "reader": None}
+    return {
+        "rows": rows,
+        "target": bare.object,
+        "anchors": anchors,
+        "rivals": [],
+        "norm": 1.0,
+        "clamp": 1.0,
+        "reader": None,
+    }
+
+
+def with_ending(model: Model, requests: Sequence[EditRequest]) -> list[EditRequest]:
+    """The requests, with a full stop after each object that the model says and then goes on from, as "1" in "11"."""
+    found = replies(model, [continuation(model, request.prompt, request.object) for request in requests])
+    return [
+        replace(request, object=f"{request.object}.") if reply.has_tokens else request
+        for request, reply in zip(requests, found, strict=True)
+    ]
 
 
 def past_position_zero(goal: Goal) -> Goal:
@@ -49,6 +71,18 @@ def past_position_zero(goal: Goal) -> Goal:
     Position 0 has nearly the same huge key in every text: an edit there is an edit of everything.
     """
     return {**goal, "rows": [row for row in goal["rows"] if row["at"]] or goal["rows"]}
+
+
+def guarded(model: Model, request: EditRequest, goal: Goal) -> Goal:
+    """The goal, with look-alikes and other subjects in the same template among its rivals."""
+    # Where the goal shifts the token after a subject of one token, they are held at that token too.
+    beyond = goal["rows"][0]["at"] == 1 and encode(model, request).subject_last == 0
+    rivals = []
+    for guard in guards(request):
+        with suppress(TraceError):  # too long, or not to be tokenised
+            own = encode(model, guard)
+            rivals += [own.prompt[: own.subject_end + more] for more in range(1 + beyond)]
+    return {**goal, "rivals": goal["rivals"] + [ids for ids in rivals if len(ids) > 1]}
 
 
 def bare_goal(model: Model, request: EditRequest) -> Goal:

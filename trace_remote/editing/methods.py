@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
 
-from trace_remote.editing.goals import bare_goal, goal_of, past_position_zero, read_goals
+from trace_remote.editing.goals import bare_goal, goal_of, guarded, past_position_zero, read_goals, with_ending
+from trace_remote.editing.journal import Journal, Step
 from trace_remote.editing.texts import prefixes
 from trace_remote.engine.changes import Changes, Site, combine, projection_path
 from trace_remote.engine.descent import Descent, Goal, find_shifts, fine_tune
 from trace_remote.engine.keys import read_site
+from trace_remote.facts.fact import content_id
 from trace_remote.models.matrices import matrix_shape
+from trace_remote.progress import Progress, no_progress
 
 if TYPE_CHECKING:
     from trace_remote.editing.statistics import Statistics
     from trace_remote.engine.model import Model
     from trace_remote.facts.request import EditRequest
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Method(ABC):
     layer: int
     strength: float
     key: str = "fitted"
+    journal: Journal = field(default_factory=Journal)
+    progress: Progress = no_progress
 
     depths: ClassVar[tuple[float, ...]]
     """The layers that a sweep tries, as shares of the model's depth, rounded down."""
@@ -66,32 +69,73 @@ class Method(ABC):
     ) -> Changes:
         """A change to replace one that missed some of the requests. `attempt` counts from 1."""
 
+    def wary(self, requests: Sequence[EditRequest]) -> Method:
+        """The method for a first try that will be probed."""
+        return self
+
+    def gentler(self, spread: Sequence[EditRequest], looping: Sequence[EditRequest]) -> Method:
+        """The method for another try, after the new objects of some requests spread and the text of others looped."""
+        return replace(self, strength=self.strength / 2)
+
+    def afresh(self, **settings: Any) -> Method:
+        """The method with these settings, and nothing remembered from earlier proposals."""
+        return replace(self, **settings)
+
+    def care(self, request: EditRequest) -> dict[str, Any]:
+        """How it treats this request, for the record."""
+        return {"strength": self.strength, "guarded": False}
+
     def drafts(self, requests: Sequence[EditRequest]) -> list[tuple[Changes, Sequence[EditRequest]]]:
         """Quick changes for a sweep to judge, each with the requests that it is for."""
         return [(self.propose(requests), requests)]
 
 
+@dataclass(frozen=True)
 class _ValueEditor(Method):
     """Optimise the value at the subject's last token, then solve for the least change that gives it."""
 
+    guarded: frozenset[EditRequest] = frozenset()
+    """The requests whose look-alikes' values are held still."""
+    halvings: Mapping[EditRequest, int] = field(default_factory=dict)
+    found: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The shifts that have been optimised for a request's first try. A guarded try only aims them anew."""
+
+    def gentler(self, spread: Sequence[EditRequest], looping: Sequence[EditRequest]) -> Method:
+        weaker = {own: self.halvings.get(own, 0) + 1 for own in (*looping, *self.guarded.intersection(spread))}
+        return replace(self, guarded=self.guarded.union(spread), halvings={**self.halvings, **weaker})
+
+    def care(self, request: EditRequest) -> dict[str, Any]:
+        return {"strength": self.strength / 2 ** self.halvings.get(request, 0), "guarded": request in self.guarded}
+
+    def afresh(self, **settings: Any) -> Method:
+        return replace(self, found={}, **settings)
+
     def _shifts(self, goals: list[Goal], attempt: int) -> torch.Tensor:
-        descent = Descent(
-            steps=20, rate=0.5, stop_below=0.05, drift_weight=0.0625, decay=0.5, clamp=self.strength * max(attempt, 1)
-        )
+        # The norm stands for the model's state, which differs from one repair to the next.
+        names = [
+            content_id([goal["rows"], goal["target"], goal["clamp"], f"{goal['norm']:.5g}", attempt]) for goal in goals
+        ]
+        missing = {name: goal for name, goal in zip(names, goals, strict=True) if name not in self.found}
         # Goals of like length share passes best, and many goals are many calls, so that none outlasts a job's limit.
-        order = torch.tensor([len(goal["rows"][0]["ids"]) - goal["rows"][0]["at"] for goal in goals]).argsort(
-            stable=True
-        )
-        shifts = torch.zeros(len(goals), self.model.layout["width"])
-        for done, own in enumerate(order.split(self.model.facts_at_once)):
-            if done:
-                log.info("  %d of %d values found", done * self.model.facts_at_once, len(goals))
-            chosen = [goals[index] for index in own]
-            shifts[own] = self.model.compute(find_shifts, self.site, chosen, descent, self.model.scratch())
-        return shifts
+        order = sorted(missing, key=lambda name: len(missing[name]["rows"][0]["ids"]) - missing[name]["rows"][0]["at"])
+        step = max(1, self.model.facts_at_once // 4)
+        for done in range(0, len(order), step):
+            chosen = {name: missing[name] for name in order[done : done + step]}
+            self.found.update(self.journal.step(list(chosen), partial(self._optimise, chosen, attempt))[0])
+            self.progress("repairing" if attempt else "optimising", done + len(chosen), len(order))
+        return torch.stack([self.found[name] for name in names])
+
+    def _optimise(self, goals: dict[str, Goal], attempt: int) -> Step:
+        descent = Descent(steps=20, rate=0.5, stop_below=0.05, drift_weight=0.0625, decay=0.5, clamp=max(attempt, 1))
+        shifts = self.model.compute(find_shifts, self.site, list(goals.values()), descent, self.model.scratch())
+        return dict(zip(goals, shifts, strict=True)), None
+
+    def _with_care(self, request: EditRequest, goal: Goal) -> Goal:
+        goal = {**goal, "clamp": self.care(request)["strength"]}
+        return guarded(self.model, request, goal) if request in self.guarded else goal
 
     def _goals(self, requests: Sequence[EditRequest], openings: Sequence[str]) -> list[Goal]:
-        return [past_position_zero(goal_of(self.model, request, openings)) for request in requests]
+        return [self._with_care(own, past_position_zero(goal_of(self.model, own, openings))) for own in requests]
 
     def _few_prefixes(self) -> list[str]:
         return prefixes(self.model)[2::4]
@@ -101,7 +145,9 @@ class _ValueEditor(Method):
     ) -> Changes:
         """Add a change that is aimed at the bare prompts alone."""
         with self.model.changed(changes):
-            return combine(changes, *self._solve([bare_goal(self.model, request) for request in missed], attempt))
+            aims = zip(missed, with_ending(self.model, missed), strict=True)
+            goals = [self._with_care(request, bare_goal(self.model, aim)) for request, aim in aims]
+            return combine(changes, *self._solve(goals, attempt))
 
     def _directions(self, site: Site, goals: list[Goal], keys: torch.Tensor, guard: float = 0) -> torch.Tensor:
         """C^-1 k for each goal, with the keys of its rivals counted in C."""
@@ -123,10 +169,14 @@ class Rome(_ValueEditor):
     strengths = (4.0, 2.5, 6.0)
     together = False
 
+    def wary(self, requests: Sequence[EditRequest]) -> Method:
+        # A key is mostly its last token's, so unguarded, most edits would reach the look-alikes and need a retry.
+        return replace(self, guarded=frozenset(requests))
+
     def propose(self, requests: Sequence[EditRequest]) -> Changes:
         (request,) = requests
         goal = goal_of(self.model, request, prefixes(self.model))
-        return self._solve([past_position_zero(goal) if self.key == "fitted" else goal])[0]
+        return self._solve([self._with_care(request, past_position_zero(goal) if self.key == "fitted" else goal)])[0]
 
     def drafts(self, requests: Sequence[EditRequest]) -> list[tuple[Changes, Sequence[EditRequest]]]:
         changes = self._solve(self._goals(requests, self._few_prefixes()))
@@ -214,12 +264,18 @@ class FineTuning(Method):
         self, changes: Changes, requests: Sequence[EditRequest], missed: list[EditRequest], attempt: int
     ) -> Changes:
         """Start again, with more steps."""
-        goals = [goal_of(self.model, request, ()) for request in requests]
+        with self.model.changed(changes):
+            aims = dict(zip(missed, with_ending(self.model, missed), strict=True))
+        goals = [goal_of(self.model, aims.get(request, request), ()) for request in requests]
         for goal in goals:
             goal["anchors"], goal["rows"][0]["at"] = [], 0
         path = projection_path(self.model.layout, self.site)
         shape = matrix_shape(self.model.projections()[path])
-        return {path: (self.model.compute(fine_tune, self.site, shape, goals, self._descent(attempt)),)}
+        descent = self._descent(attempt)
+        found, _ = self.journal.step(
+            [goals, descent], lambda: ({path: self.model.compute(fine_tune, self.site, shape, goals, descent)}, None)
+        )
+        return {path: (found[path],)}
 
     def drafts(self, requests: Sequence[EditRequest]) -> list[tuple[Changes, Sequence[EditRequest]]]:
         # These can't share passes, so half of them must do.

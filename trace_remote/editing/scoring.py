@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trace_remote.engine.texts import Continuation, score_texts
+from trace_remote.engine.texts import Continuation
 from trace_remote.errors import TraceError
-from trace_remote.facts.fact import join
+from trace_remote.experiments.answers import continuation, replies
 
 if TYPE_CHECKING:
     from trace_remote.engine.model import Model
     from trace_remote.facts.request import EditRequest
     from trace_remote.store.schema import Record
-
-
-def continuation(model: Model, prompt: str, answer: str) -> Continuation:
-    encoding = model.tokens.encode(join(prompt, answer), len(prompt))
-    return encoding.prompt, encoding.object
 
 
 def questions(request: EditRequest) -> list[tuple[str, str]]:
@@ -37,22 +32,30 @@ def continuations(model: Model, requests: Sequence[EditRequest]) -> dict[tuple[s
     }
 
 
+def require_encodable(model: Model, requests: Iterable[EditRequest]) -> None:
+    """So that a bad prompt stops a run before any work."""
+    for request in requests:
+        continuations(model, [request])
+
+
 def score_requests(model: Model, requests: Sequence[EditRequest]) -> list[Record]:
     """For each request: mean per-token NLLs of [new, old], and whether greedy decoding gives the new object."""
     texts = continuations(model, requests)
-    scores = dict(zip(texts, model.compute(score_texts, list(texts.values())), strict=True))
+    exacting = {(prompt, request.object) for request in requests for prompt in (request.prompt, *request.paraphrases)}
+    found = replies(model, list(texts.values()), [pair in exacting for pair in texts])
+    scores = dict(zip(texts, found, strict=True))
     records = []
     for request in requests:
         asked = questions(request)
         nll = np.array(
             [
-                [-np.mean(scores[prompt, answer][0]) if answer else np.nan for answer in (request.object, old)]
+                [-np.mean(scores[prompt, answer].log_p) if answer else np.nan for answer in (request.object, old)]
                 for prompt, old in asked
             ],
             dtype=np.float32,
         )
         own = [(prompt, request.object) for prompt, _ in asked[: 1 + len(request.paraphrases)]]
-        exact = np.array([scores[pair][1] == texts[pair][1] for pair in own], dtype=np.float32)
+        exact = np.array([scores[pair].is_answer for pair in own], dtype=np.float32)
         records.append(
             {
                 "nll_rewrite": nll[0],
@@ -60,7 +63,7 @@ def score_requests(model: Model, requests: Sequence[EditRequest]) -> list[Record
                 "nll_neighbour": _at_least_one(nll[len(own) :]),
                 "exact_rewrite": exact[0],
                 "exact_paraphrase": _at_least_one(exact[1:]),
-                "greedy": model.tokens.greedy_text(texts[own[0]][1], scores[own[0]][1]).strip(),
+                "greedy": scores[own[0]].text.strip(),
             }
         )
     return records

@@ -21,6 +21,7 @@ from trace_remote.facts.bundled import BUILTIN, noise_subjects
 from trace_remote.facts.fact import content_id
 from trace_remote.facts.reading import read_facts
 from trace_remote.models.matrices import matrix_shape
+from trace_remote.progress import Progress, no_progress
 from trace_remote.writing import replacing
 
 if TYPE_CHECKING:
@@ -39,8 +40,11 @@ RIDGE = 0.05
 class Statistics:
     """Of the unedited model, from a corpus or else from its own text."""
 
-    def __init__(self, model: Model, corpus: Corpus | None = None, tokens: int | None = None) -> None:
+    def __init__(
+        self, model: Model, corpus: Corpus | None = None, tokens: int | None = None, progress: Progress = no_progress
+    ) -> None:
         self._model = model
+        self._progress = progress
         self._corpus = corpus
         self._tokens = tokens or TOKENS_PER_DIMENSION * max(
             matrix_shape(module)[1] for module in model.projections().values()
@@ -56,7 +60,7 @@ class Statistics:
     @cached_property
     def _texts(self) -> list[list[int]]:
         if self._corpus is None:
-            return own_text(self._model, self._tokens)
+            return own_text(self._model, self._tokens, self._progress)
         tokens, texts, room = self._model.tokens, [], self._tokens
         for _, paragraph in self._corpus:
             if ids := tokens.plain(paragraph[: 20 * PARAGRAPH_TOKENS]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from trace_remote.editing.checks import MOST_DAMAGE, damage
+from trace_remote.editing.journal import Journal, journal
 from trace_remote.editing.methods import Method
 from trace_remote.editing.scoring import score_requests
-from trace_remote.editing.texts import remembered
+from trace_remote.editing.texts import model_cache, remembered
 from trace_remote.facts.bundled import BUILTIN
 from trace_remote.facts.fact import content_id
 from trace_remote.facts.reading import read_edits
+from trace_remote.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +29,7 @@ LEAST_SPECIFICITY = 0.95
 """What a setting leaks beyond this counts four times, since its user sees a failed edit but not a spoilt neighbour."""
 
 
-def tuned(candidates: Sequence[Method], strengths: Sequence[float]) -> Method:
+def tuned(candidates: Sequence[Method], strengths: Sequence[float], progress: Progress) -> Method:
     """The best of these layers, then the best of the strengths there."""
     first = candidates[0]
     if len(candidates) == len(strengths) == 1:
@@ -35,11 +38,18 @@ def tuned(candidates: Sequence[Method], strengths: Sequence[float]) -> Method:
     question = [first.module, first.key, statistics, [method.layer for method in candidates], strengths]
     rules = [first.constants, TIE, LEAK_NATS, LEAST_SPECIFICITY]
     name = f"sweep-{type(first).__name__.lower()}-{content_id([*question, *rules])}"
-    chosen = remembered(first.model, name, lambda: _sweep(candidates, strengths))
+
+    def sweep() -> dict[str, Any]:
+        with journal(model_cache(first.model), name) as steps:
+            return _sweep(candidates, strengths, steps, progress)
+
+    chosen = remembered(first.model, name, sweep)
     return replace(first, layer=chosen["layer"], strength=chosen["strength"])
 
 
-def _sweep(candidates: Sequence[Method], strengths: Sequence[float]) -> dict[str, Any]:
+def _sweep(
+    candidates: Sequence[Method], strengths: Sequence[float], steps: Journal, progress: Progress
+) -> dict[str, Any]:
     model = candidates[0].model
     log.info("Choosing the layer and strength for %s; the choice is remembered.", model.name)
     if candidates[0].needs_statistics:
@@ -49,9 +59,9 @@ def _sweep(candidates: Sequence[Method], strengths: Sequence[float]) -> dict[str
     ]
     before = dict(zip(requests, score_requests(model, requests), strict=True))
 
-    def trial(method: Method) -> float:
+    def quality(method: Method) -> float:
         scores = []
-        for index, (changes, own) in enumerate(method.drafts(requests)):
+        for index, (changes, own) in enumerate(method.afresh().drafts(requests)):
             with model.changed(changes):
                 # Damage is seldom particular to one request, so a few tell.
                 is_sound = index % 4 or damage(model) <= MOST_DAMAGE
@@ -61,9 +71,16 @@ def _sweep(candidates: Sequence[Method], strengths: Sequence[float]) -> dict[str
             ]
         merits = np.nan_to_num(scores).mean(0)
         merits[2] *= min(1, merits[2] / LEAST_SPECIFICITY) ** 3
-        quality = float(len(merits) / (1 / merits.clip(min=1e-9)).sum())
-        log.info("  layer %d, strength %g: quality %.1f", method.layer, method.strength, 100 * quality)
-        return quality
+        return float(len(merits) / (1 / merits.clip(min=1e-9)).sum())
+
+    tried, total = itertools.count(1), len(candidates) + len(strengths) - 1
+    progress("sweep", 0, total)
+
+    def trial(method: Method) -> float:
+        _, found = steps.step([method.layer, method.strength], lambda: ({}, quality(method)))
+        log.info("  layer %d, strength %g: quality %.1f", method.layer, method.strength, 100 * found)
+        progress("sweep", next(tried), total)
+        return found
 
     qualities = [trial(method) for method in candidates]
     # Of layers that so few requests can't tell apart, the last is the quickest to edit.

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trace_remote.cache import cache_folder, cached_json
+from trace_remote.editing.journal import Step, journal
 from trace_remote.engine.sampling import Sample, sample_texts
 from trace_remote.facts.fact import content_id
+from trace_remote.progress import Progress, no_progress
 
 if TYPE_CHECKING:
     from trace_remote.engine.model import Model
@@ -22,8 +25,18 @@ OPENINGS = (
 
 
 def model_cache(model: Model) -> Path:
-    """The folder for what follows from these weights, edits aside."""
-    return cache_folder("models", content_id({key: value for key, value in model.identity().items() if key != "edits"}))
+    """The folder for what follows from the model as it is, edits aside."""
+    identity = {key: value for key, value in model.identity().items() if key not in ("edits", "edited_weights")}
+
+    def folder(variant: dict[str, Any]) -> Path:
+        return cache_folder("models", content_id(identity | variant))
+
+    if not (witness := model.witness):
+        return folder({})
+    # What an unsigned folder holds can't be checked, and may have come from the model in another state.
+    own = folder(witness.variant(folder, lambda variant: not any(folder(variant).glob("[!.]*"))))
+    witness.sign(own)
+    return own
 
 
 def remembered(model: Model, name: str, compute: Callable[[], Any]) -> Any:
@@ -36,7 +49,7 @@ def remembered(model: Model, name: str, compute: Callable[[], Any]) -> Any:
     return cached_json(model_cache(model) / f"{name}.json", unedited)
 
 
-def _sample(model: Model, lengths: list[int], top_k: int) -> list[list[int]]:
+def _sample(model: Model, lengths: Sequence[int], top_k: int, first: int = 0) -> list[list[int]]:
     tokens = model.tokens
     samples: list[Sample] = [
         {
@@ -44,7 +57,7 @@ def _sample(model: Model, lengths: list[int], top_k: int) -> list[list[int]]:
             "length": min(len(tokens.leading) + length, tokens.limit),
             "seed": [top_k, index],
         }
-        for index, length in enumerate(lengths)
+        for index, length in enumerate(lengths, first)
     ]
     return model.compute(sample_texts, samples, top_k)
 
@@ -53,14 +66,27 @@ def prefixes(model: Model) -> list[str]:
     """Openings to put before a prompt, so that an edit holds wherever the subject stands. The short ones are first."""
 
     def write() -> list[str]:
-        texts = map(model.tokens.text, _sample(model, list(PREFIX_LENGTHS), 5))
+        texts = map(model.tokens.text, _sample(model, PREFIX_LENGTHS, 5))
         # A byte that begins a character would come back as three tokens.
         return [" ".join(text.replace("\ufffd", "").split()).rstrip(".,") + ". " for text in texts]
 
     return remembered(model, "prefixes", write)
 
 
-def own_text(model: Model, tokens: int) -> list[list[int]]:
+def own_text(model: Model, tokens: int, progress: Progress = no_progress) -> list[list[int]]:
     """About that many tokens of the model's own writing."""
-    count = -(-tokens // SAMPLE_LENGTH)
-    return remembered(model, f"text-{count}", lambda: _sample(model, [SAMPLE_LENGTH] * count, 500))
+    count, step = -(-tokens // SAMPLE_LENGTH), 4 * model.facts_at_once
+
+    def part(first: int) -> Step:
+        return {}, _sample(model, [SAMPLE_LENGTH] * min(step, count - first), 500, first)
+
+    def write() -> list[list[int]]:
+        texts: list[list[int]] = []
+        with journal(model_cache(model), ["text", count, step]) as steps:
+            for first in range(0, count, step):
+                progress("writing text", first, count)
+                texts += steps.step(first, partial(part, first))[1]
+        progress("writing text", count, count)
+        return texts
+
+    return remembered(model, f"text-{count}", write)

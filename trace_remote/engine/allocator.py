@@ -12,13 +12,15 @@ from contextlib import contextmanager
 
 import psutil
 
+from trace_remote.process import may_tune
+
 SLACK_BYTES = 400 * 2**20
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
 
 class Heap:
     def __init__(self) -> None:
-        self._glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+        self._glibc = ctypes.CDLL(None) if may_tune() and platform.libc_ver()[0] == "glibc" else None
         self._process = psutil.Process()
         self._floor = self._process.memory_info().rss
 

@@ -28,6 +28,8 @@ class Goal(TypedDict):
     """Texts at whose last token the site's value must not change at all."""
     norm: float
     """The size against which its shift is measured."""
+    clamp: float
+    """The most that it may be shifted, over that size. It multiplies the descent's own."""
     reader: torch.Tensor | None
     """(in,): each token is shifted by its key's product with this. Without it, a row's first token is, in full."""
 
@@ -73,6 +75,7 @@ def _descend(model: Any, layout: Layout, site: Site, goals: list[Goal], descent:
     owner = torch.tensor([index // 2 for index, rows in enumerate(groups) for _ in rows])
     rerun = rerunner(model, layout, site, [row for rows in groups for row in rows], memo)
     norms = torch.tensor([goal["norm"] for goal in goals])
+    limits = descent["clamp"] * norms * torch.tensor([goal["clamp"] for goal in goals])
     readers = [goal["reader"] for goal in goals if goal["reader"] is not None]
     shifts = torch.zeros(len(goals), layout["width"], requires_grad=True)
 
@@ -104,7 +107,7 @@ def _descend(model: Any, layout: Layout, site: Site, goals: list[Goal], descent:
         previous = shifts.detach().clone()
         optimiser.step()
         with torch.no_grad():
-            shifts *= (descent["clamp"] * norms / shifts.norm(dim=1)).clamp(max=1)[:, None]
+            shifts *= (limits / shifts.norm(dim=1)).clamp(max=1)[:, None]
             shifts[is_done] = previous[is_done]
     return shifts.detach()
 

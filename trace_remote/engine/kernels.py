@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from trace_remote.engine.attachment import Attachment
 from trace_remote.engine.products import FasterProducts, faster_products, is_cpu_float, repack
 from trace_remote.models.matrices import is_transposed
 
@@ -32,16 +33,20 @@ _ACTIVATIONS = {
 
 
 class Kernels:
-    """The faster kernels of one model, for as long as its weights stay as they are."""
+    """The faster kernels of one model, for as long as it stays as it is."""
 
-    def __init__(self, hf: nn.Module, sites: Collection[str]) -> None:
-        """`sites` are the modules that traces intervene on, which must keep the `forward` that nnsight gave them."""
+    def __init__(self, attachment: Attachment) -> None:
+        """PyTorch's own, until `speed_up`."""
+        self._attachment = attachment
         self._products: FasterProducts | None = None
         self._forwards: dict[nn.Module, Callable] = {}
+
+    def speed_up(self, hf: nn.Module, sites: Collection[str]) -> None:
+        """`sites` are the modules that traces intervene on, which must keep the `forward` that nnsight gave them."""
         if os.environ.get("TRACE_REMOTE_KERNELS") == "stock":
             return
         for path, module in hf.named_modules():
-            if path not in sites and (forward := _fused(module)):
+            if path not in sites and not is_hooked(module) and (forward := _fused(module)):
                 self._forwards[module] = forward
         if not any(is_cpu_float(weight) and weight.ndim == 2 for weight in hf.parameters()):
             return
@@ -81,10 +86,12 @@ class Kernels:
             )
             if self._products is not None:
                 stack.enter_context(self._products)
-            for module, forward in self._forwards.items():
-                stack.callback(setattr, module, "forward", module.forward)
-                module.forward = forward
+            stack.enter_context(self._attachment.attached(self._forwards))
             yield
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _fused(module: nn.Module) -> Callable | None:
@@ -139,4 +146,5 @@ def _activation_feeders(
         activation: feeder
         for activation, (feeder, *others) in fed.items()
         if feeder is not None and not others and parents[feeder] is parents[activation]
+        if not is_hooked(feeder) and not is_hooked(activation)
     }, logits

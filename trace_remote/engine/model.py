@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from trace_remote.errors import TraceError
 from trace_remote.models.layout import Layout
 from trace_remote.models.structure import attention_heads, longest_window, read_structure
 from trace_remote.models.tokens import Tokens
+from trace_remote.witness import Witness
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -30,7 +32,7 @@ class Model(ABC):
     layout: Layout
     path: Path
     """How its branches run: the fastest way that passed a trial."""
-    reason: str
+    reason: str = ""
     """Why that is not "packed"."""
     facts_at_once: int
     """How many facts to score in one call of `compute`: few enough that little is lost if it is interrupted."""
@@ -42,11 +44,22 @@ class Model(ABC):
         self.tokens = tokens
         self.revision = revision
         self.memo: dict[Any, Any] = {}
-        """For experiments to keep what they derive from the weights; their keys must hold the weights' identity."""
+        """For experiments to keep what they derive from the unedited model. It is emptied when that changes."""
         self._edits: dict[str, Changes] = {}
+        self._lock = threading.RLock()
 
     def __repr__(self) -> str:
         return f"<Model {self.name}: {self.layers} layers, {self.layout['dtype']}, {self.path} path>"
+
+    @property
+    def root(self) -> Any:
+        """The transformers model that paths start from: `hf`, or the one inside PEFT's wrapper."""
+        return self.hf
+
+    @property
+    def witness(self) -> Witness | None:
+        """What the unedited model answers to a fixed text; None where nobody can have changed it."""
+        return None
 
     @property
     def name(self) -> str:
@@ -57,6 +70,11 @@ class Model(ABC):
     def edits(self) -> list[str]:
         """The labels of the edits in force."""
         return list(self._edits)
+
+    @property
+    def changes(self) -> Changes:
+        """Their sum."""
+        return combine(*self._edits.values())
 
     @property
     def has_gradients(self) -> bool:
@@ -78,29 +96,35 @@ class Model(ABC):
     def projections(self) -> dict[str, Any]:
         """The modules whose matrices can be edited, by their paths."""
         paths = [*self.layout["attn_projection"], *self.layout["mlp_projection"]]
-        return {path: self.hf.get_submodule(path) for path in paths if path}
+        return {path: self.root.get_submodule(path) for path in paths if path}
 
     def verify(self, modules: Mapping[str, str], path: str | None) -> None:
         """Find the layout, and the fastest right path or else check the one asked for."""
         if path is not None and path not in PATHS:
             raise TraceError(f"There is no path {path!r}: choose from {', '.join(PATHS)}.")
+        self._named, self._paths = dict(modules), [candidate for candidate in PATHS if path in (None, candidate)]
+        self._begin()
+
+    def _begin(self) -> None:
+        self._examine(self._paths)
+
+    def _examine(self, paths: list[Path], reason: str = "") -> None:
         ids = (self.tokens.leading + self.tokens.plain(TRIAL_TEXT))[:8]
-        paths = [candidate for candidate in PATHS if path in (None, candidate)]
-        self._named = dict(modules)
-        window = longest_window(self.hf.config)
-        verdict = self.call(examine, read_structure(self.hf, modules), ids, paths, window)
+        window = longest_window(self.root.config)
+        verdict = self.call(examine, read_structure(self.root, self._named), ids, paths, window)
         if isinstance(verdict, str):
-            raise TraceError(f"{self.name} can't be traced: {verdict}. {_remedy(verdict, path)}")
-        self.layout, self.path, self.reason = verdict["layout"], verdict["path"], verdict["reason"]
+            raise TraceError(f"{self.name} can't be traced: {verdict}. {_remedy(verdict, len(self._paths) == 1)}")
+        self.layout, self.path = verdict["layout"], verdict["path"]
         # A cache is trusted where packing is: with attention alone, and positions taken from `position_ids`.
         self.layout["cache"] = self.path.startswith("packed") and self.has_gradients
         self.layout["window"], self.layout["narrows"] = window, self.path == "packed"
-        self.layout["heads"] = attention_heads(self.hf.config)
-        if self.reason:
+        self.layout["heads"] = attention_heads(self.root.config)
+        said, self.reason = self.reason, reason or verdict["reason"]
+        if self.reason not in ("", said):
             log.warning("%s takes the slower %s path, with the same results: %s.", self.name, self.path, self.reason)
 
     def identity(self) -> dict[str, Any]:
-        """All that its results depend on, as it is now. Results are shared only where this is equal."""
+        """What its results depend on, as it is now. They are shared only where this and the `witness` agree."""
         named = ", ".join(f"{role}={path}" for role, path in sorted(self._named.items()))
         text = {"tokenizer": self.tokens.fingerprint, "bos": bool(self.tokens.leading), "modules": named or "found"}
         if chat := self.tokens.chat:
@@ -109,36 +133,50 @@ class Model(ABC):
 
     def set_edits(self, edits: Mapping[str, Changes]) -> None:
         """Have these changes in force, by their labels, and no others."""
-        try:
-            self._put_in_force(combine(*edits.values()))
-        except BaseException:
-            self._put_in_force(combine(*self._edits.values()))
-            raise
-        self._edits = dict(edits)
+        with self._lock:
+            try:
+                self._put_in_force(combine(*edits.values()))
+            except BaseException:
+                self._put_in_force(self.changes)
+                raise
+            self._edits = dict(edits)
 
     def add_edit(self, label: str, changes: Changes) -> None:
-        self.set_edits(self._edits | {label: changes})
+        with self._lock:
+            self.set_edits(self._edits | {label: changes})
 
     def remove_edit(self, label: str) -> None:
-        self.set_edits({other: changes for other, changes in self._edits.items() if other != label})
+        with self._lock:
+            self.set_edits({other: changes for other, changes in self._edits.items() if other != label})
 
     @contextmanager
     def changed(self, changes: Changes | None) -> Iterator[None]:
         """For a while, add these changes to those in force; or with None, take them all off."""
-        before = self._edits
-        if changes == {} or (changes is None and not before):
-            yield
-            return
+        with self.steady():
+            before = self._edits
+            if changes == {} or (changes is None and not before):
+                yield
+                return
+            with self._edits_kept():
+                try:
+                    self._edits = {} if changes is None else before | {f"trial {len(before)}": changes}
+                    self._put_in_force(self.changes)
+                    yield
+                finally:
+                    self._edits = before
+
+    @contextmanager
+    def _edits_kept(self) -> Iterator[None]:
         try:
-            self.set_edits({} if changes is None else before | {f"trial {len(before)}": changes})
             yield
         finally:
-            self.set_edits(before)
+            self._put_in_force(self.changes)
 
     @contextmanager
     def steady(self) -> Iterator[None]:
-        """A promise that no caller writes to the weights meanwhile, which spares checking them at every call."""
-        yield
+        """One caller's turn with the model, which is taken as it is at the start and must not change meanwhile."""
+        with self._lock:
+            yield
 
     def scratch(self) -> dict[Any, Any]:
         """Where a computation can keep tensors for the next, for as long as the model stays exactly as it is."""
@@ -173,14 +211,14 @@ class Model(ABC):
         """
 
 
-def _remedy(problem: str, path: str | None) -> str:
+def _remedy(problem: str, has_one_path: bool) -> str:
     if problem == BATCH_DEPENDENT:
         return "Use a higher precision; for 8 bits, load it by name with quantize='int8'."
     if problem == OUT_OF_MEMORY:
         return "Use quantize='nf4' or device_map='auto' (--quantize nf4, --device-map auto)."
     if "overflows" in problem:
         return "Use float32 or bfloat16."
-    if path:
+    if has_one_path:
         return "Leave path unset."
     return (
         "Only blocks that add attention and an MLP to their input are supported; if these do, name the modules with "

@@ -26,10 +26,6 @@ DESCENT_BYTES = 2**31
 ONEDNN_ROWS = {"onednn": math.inf, "mixed": 256, "blas": 0, "stock": 0}
 """For each choice of kernels, the most rows of a product that oneDNN takes. "stock" fuses nothing either."""
 
-# oneDNN and PyTorch each keep a kernel of 0.6 MB for the last 1,024 shapes, and packed rows have ever new ones.
-for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_cache, "96")
-
 _NO_ACTIVATION = ("none", "")
 
 

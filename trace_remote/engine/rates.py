@@ -10,7 +10,8 @@ import torch
 def matrix_rate(device: str, dtype: str, gpu_size: int = 8192) -> float:
     """FLOP/s of a large linear layer, at its best in a few tries."""
     size = 1024 if device == "cpu" else gpu_size
-    x, weight = torch.randn(2, size, size, device=device, dtype=getattr(torch, dtype))
+    draws = torch.Generator(device).manual_seed(0)
+    x, weight = torch.randn(2, size, size, generator=draws, device=device, dtype=getattr(torch, dtype))
     best = float("inf")
     for _ in range(4):
         started = time.perf_counter()

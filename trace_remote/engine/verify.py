@@ -18,8 +18,9 @@ from trace_remote.engine.job import final_states
 from trace_remote.engine.packed import run_packed
 from trace_remote.engine.readout import read_out
 from trace_remote.engine.schedule import schedule
+from trace_remote.engine.texts import score_texts
 from trace_remote.errors import first_line
-from trace_remote.models.layout import find_layout
+from trace_remote.models.layout import check_silence, find_layout
 
 if TYPE_CHECKING:
     from trace_remote.engine.base import Base
@@ -52,6 +53,20 @@ def examine(model: Any, structure: Structure, ids: list[int], paths: list[Path],
             if is_out_of_memory(repr(error)):
                 return OUT_OF_MEMORY
             return f"it does not run as a plain stack of blocks ({first_line(error)})"
+
+
+def score_together(model: Any, layout: Layout, texts: list[list[int]], scored: list[int]) -> list[float]:
+    """The log-probabilities of those tokens after each text, from one padded batch as any job would make it."""
+    budget: Budget = {**_BUDGET, "block": 1000, "head": 1000}
+    scores = score_texts(model, layout, budget, [(text, [token]) for text in texts for token in scored])
+    return [max(log_p, -1e4) for (log_p,), _ in scores]
+
+
+def lets_through(model: Any, layout: Layout, ids: list[int]) -> bool:
+    """Whether every block hands on its input when both updates are zeroed."""
+    with torch.no_grad(), model.trace(input_ids=torch.tensor([ids]), use_cache=False):
+        problems = nnsight.save(check_silence(model, layout))
+    return not problems
 
 
 def _choose_path(model: Any, layout: Layout, ids: list[int], paths: list[Path], gap: int) -> Verdict | str:

@@ -28,7 +28,7 @@ def _keys(encoding: Encoding) -> dict[str, tuple[int, ...]]:
     return {edge: tuple(keys) for edge, keys in zip(EDGES, hidden, strict=True) if 0 < len(keys) <= encoding.last}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EdgeKnockout(Experiment):
     name = "edge_knockout"
     dims = {"p_edge_cut": ("edge", "layer")}

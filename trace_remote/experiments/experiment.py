@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,6 +78,25 @@ class Experiment(Measurement):
     @abstractmethod
     def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
         """The answer to `plan`'s case, by variable."""
+
+
+def loaded(model: Any) -> Model:
+    """The model, if it is one that `load` gave."""
+    if hasattr(type(model), "steady"):
+        return model
+    if isinstance(model, str | os.PathLike):
+        remedy = f"tr.load({os.fspath(model)!r})"
+    elif hasattr(model, "state_dict"):
+        remedy = "tr.load(model, tokenizer=tokenizer)"
+    else:
+        remedy = "model.load()" if hasattr(model, "load") else "tr.load(name)"
+    raise TraceError(f"The model is a {type(model).__name__}, not a loaded model: pass {remedy} in its place.")
+
+
+def require_experiment(experiment: Any) -> None:
+    if not isinstance(experiment, Measurement):
+        name = experiment.__name__ if isinstance(experiment, type) else "tr.Restoration"
+        raise TraceError(f"The experiment is {experiment!r:.60}: give one with its settings, such as {name}().")
 
 
 def encode(model: Model, fact: Fact) -> Encoding:

@@ -14,7 +14,7 @@ from trace_remote.experiments.experiment import (
     require_attention,
     scoring_case,
 )
-from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
+from trace_remote.experiments.noise import DEFAULT_NOISE, Noise, as_noise
 from trace_remote.settings import plain_numbers, require_choice, require_count
 from trace_remote.windows import window_at
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from trace_remote.store.schema import Record
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _ByHead(Experiment):
     positions: str = "subject_last"
     window: int = 1
@@ -57,12 +57,16 @@ class _ByHead(Experiment):
         ]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HeadRestoration(_ByHead):
     name = "head_restoration"
     dims = {"p_head_restored": ("layer", "head")}
 
     noise: Noise = DEFAULT_NOISE
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "noise", as_noise(self.noise))
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | self.noise.settings()
@@ -79,7 +83,7 @@ class HeadRestoration(_ByHead):
         return {"p_clean": p[0], "p_corrupted": p[1], "p_head_restored": p[2:].reshape(model.layers, -1)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HeadKnockout(_ByHead):
     name = "head_knockout"
     dims = {"p_head_zeroed": ("layer", "head")}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trace_remote.store.schema import Record
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Knockout(Experiment):
     name = "knockout"
     dims = {"top_tokens": ("module", "layer", "rank"), "top_tokens_clean": ("rank",)}

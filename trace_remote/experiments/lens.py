@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from trace_remote.errors import TraceError
 from trace_remote.experiments.experiment import Experiment, scoring_case, top_tokens
 from trace_remote.settings import plain_numbers, require_count
 from trace_remote.store.schema import UPDATES
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from trace_remote.store.schema import Record
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Lens(Experiment):
     name = "lens"
     dims = {"subject_tokens": ("layer", "rank")}
@@ -30,6 +31,14 @@ class Lens(Experiment):
 
     def settings(self) -> dict[str, Any]:
         return {"top": self.top}
+
+    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
+        if not model.layout.get("lets_through", True):
+            raise TraceError(
+                f"A hook in {model.name} writes to the residual stream, so it would add to the states of earlier "
+                "layers on their way to the head: remove it for the lens."
+            )
+        return {}
 
     def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
         # With every later update zeroed, a layer's state reaches the head as it is.

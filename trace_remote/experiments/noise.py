@@ -7,7 +7,8 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from trace_remote.errors import TraceError
@@ -31,6 +32,7 @@ class Noise:
 
     std: float | None = None
     """The default is three times the spread of the embeddings of `subjects`."""
+    _: KW_ONLY
     samples: int = 10
     seed: int = 1
     shared: bool = False
@@ -42,7 +44,7 @@ class Noise:
         plain_numbers(self)
         require_count("The number of noise samples", self.samples, MAX_SAMPLES)
         require_count("The seed", self.seed, 2**32 - 1, least=0)
-        if self.std is not None and not 0 <= self.std < math.inf:
+        if self.std is not None and not (isinstance(self.std, Real) and 0 <= float(self.std) < math.inf):
             raise TraceError(f"The noise's std is {self.std}: give a number of 0 or more, or leave it unset.")
         if self.subjects is not None:
             if isinstance(self.subjects, str) or not len(self.subjects):
@@ -87,6 +89,15 @@ class Noise:
 
 
 DEFAULT_NOISE = Noise()
+
+
+def as_noise(noise: Any) -> Noise:
+    """A number is the noise's std, as on the command line."""
+    if isinstance(noise, Real) and not isinstance(noise, bool):
+        return Noise(float(noise))
+    if not isinstance(noise, Noise):
+        raise TraceError(f"The noise is {noise!r:.60}: give tr.Noise(), with options such as std=0.1 or samples=5.")
+    return noise
 
 
 def _digest(content: Any) -> bytes:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from trace_remote.experiments.experiment import CLEAN, CORRUPTED, Experiment, positions_of
-from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
+from trace_remote.experiments.noise import DEFAULT_NOISE, Noise, as_noise
 from trace_remote.settings import plain_numbers, require_choice, require_count
 from trace_remote.store.schema import MODULES
 from trace_remote.windows import FIFTH, window_at
@@ -30,10 +30,11 @@ class Restoration(Experiment):
     window: int | str = 10
     """A number of layers, or "fifth" for that share of the model's."""
     noise: Noise = DEFAULT_NOISE
-    direct: bool = False
+    direct: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         plain_numbers(self)
+        object.__setattr__(self, "noise", as_noise(self.noise))
         require_choice("positions", self.positions, ("all", "subject_last"))
         if self.window != FIFTH:
             require_count("The window", self.window, 1000)

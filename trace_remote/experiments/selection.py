@@ -1,30 +1,86 @@
-"""Selection: does greedy decoding give the object?"""
+"""Selection: does the model recall the object? If not, why not, and what would help."""
 
 from __future__ import annotations
 
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trace_remote.experiments.experiment import CLEAN, Experiment, scoring_case
+import numpy as np
+
+from trace_remote.errors import TraceError
+from trace_remote.experiments.experiment import Measurement, encode
+from trace_remote.facts.fact import Fact, find_whole
 
 if TYPE_CHECKING:
-    from trace_remote.engine.branches import Answer, Case
     from trace_remote.engine.model import Model
-    from trace_remote.facts.fact import Fact
-    from trace_remote.models.tokens import Encoding
     from trace_remote.store.schema import Record
 
+RULE = "recalled, to the word's end"
+COPIED = "the object stands in the prompt, so it can be copied and need not be recalled"
+SAYS = "the model says "
+RUNS_ON = ", which goes on past the object"
+_LEAD_IN = re.compile(r"\W*(?:the|an?|in|of|to|by|that|called|known|located|also|one|not|his|her|its|their)?\W*", re.I)
 
-class Selection(Experiment):
+
+@dataclass(frozen=True)
+class Selection(Measurement):
     name = "selection"
 
+    keep_copies: bool = False
+
     def settings(self) -> dict[str, Any]:
-        return {}
+        return {"rule": RULE, **({"keep_copies": True} if self.keep_copies else {})}
 
-    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
-        return {**scoring_case(encoding, [CLEAN]), "top_k": 1}
+    def records(
+        self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
+    ) -> Iterator[dict[str, Record]]:
+        from trace_remote.experiments.answers import replies  # torch, which a finished study does without
 
-    def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
-        greedy = answer["top"][0, :, 0].tolist()
-        said = model.tokens.greedy_text(encoding.object, greedy)
-        reason = "" if greedy == encoding.object else f"the model says {said!r}"
-        return {"p_clean": answer["p"].numpy()[0], "skipped": reason}
+        labels, step = list(facts), 4 * model.facts_at_once
+        for own in (labels[start : start + step] for start in range(0, len(labels), step)):
+            encodings = [encode(model, facts[label]) for label in own]
+            records = {}
+            for label, reply in zip(
+                own, replies(model, [(each.prompt, each.object) for each in encodings]), strict=True
+            ):
+                if np.isnan(reply.log_p).any():
+                    raise TraceError(f"{model.name} overflowed on {facts[label].prompt!r}: use bfloat16 or float32.")
+                reason = "" if reply.is_answer else f"{SAYS}{reply.text!r}{RUNS_ON * reply.has_tokens}"
+                if not self.keep_copies and find_whole(facts[label].object.casefold(), facts[label].prompt.casefold()):
+                    reason = COPIED
+                records[label] = {"p_clean": np.float32(np.exp(sum(reply.log_p))), "skipped": reason}
+            yield records
+
+
+def _cause(fact: Fact, reason: str) -> tuple[str, str]:
+    """The kind of reason that this is, and its remedy."""
+    if reason == COPIED:
+        return "the object stands in the prompt", "reword the prompt, or allow it with keep_copies=True (--keep-copies)"
+    if not reason.startswith(SAYS):
+        return "the fact can't be tokenised", "mend or drop such facts"
+    if reason.endswith(RUNS_ON):
+        return "the model says a longer word or number", "check the object, or list that word as another answer"
+    if fact.prompt.rstrip().endswith(("?", "？", "؟")):
+        return "the prompt is a question, and the reply does not open with the object", (
+            "reword it as a sentence that the object completes"
+        )
+    if _LEAD_IN.fullmatch(reason.removeprefix(SAYS).replace("\\n", "")):
+        return "the model first says a word such as 'the'", (
+            "end the prompt just before the object, as in 'The capital of {} is the city of'"
+        )
+    return "the model gives another answer", "try easier facts or a larger model"
+
+
+def commonest_reasons(skipped: Mapping[Fact, str], most: int = 3) -> str:
+    """Sentences on why most of these facts were passed over, each with an example and a remedy."""
+    causes = {fact: _cause(fact, reason) for fact, reason in skipped.items()}
+    sentences = []
+    for (cause, remedy), count in Counter(causes.values()).most_common(most):
+        fact = next(fact for fact, own in causes.items() if own[0] == cause)
+        example = repr(fact.text[:80]) if skipped[fact] == COPIED else f"for {fact.prompt[:80]!r}, {skipped[fact]}"
+        sentences.append(f"In {count:,}, {cause} ({example}): {remedy}.")
+    return " ".join(sentences)

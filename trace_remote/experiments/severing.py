@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from trace_remote.errors import TraceError
 from trace_remote.experiments.experiment import CLEAN, CORRUPTED, Experiment
-from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
+from trace_remote.experiments.noise import DEFAULT_NOISE, Noise, as_noise
 from trace_remote.settings import require_count
 from trace_remote.store.schema import UPDATES
 
@@ -35,8 +35,17 @@ class Severing(Experiment):
     dims = {"p_unsevered": ("layer",), "p_severed": ("module", "layer"), "p_severed_alone": ("module", "layer")}
 
     noise: Noise = DEFAULT_NOISE
-    layers: tuple[int, ...] | None = None
-    """The layers to pin; None for all."""
+    layers: Any = field(default=None, kw_only=True)
+    """The layer or the layers to pin; None for all."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "noise", as_noise(self.noise))
+        if self.layers is not None:
+            object.__setattr__(
+                self, "layers", tuple(self.layers) if isinstance(self.layers, Iterable) else (self.layers,)
+            )
+            for layer in self.layers:
+                require_count("A layer to sever", layer, 10**4, least=0)
 
     def settings(self) -> dict[str, Any]:
         return {"layers": "all" if self.layers is None else sorted(set(map(int, self.layers))), **self.noise.settings()}

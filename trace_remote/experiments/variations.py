@@ -10,7 +10,7 @@ import numpy as np
 
 from trace_remote.errors import TraceError
 from trace_remote.experiments.experiment import CLEAN, CORRUPTED, Experiment, scoring_case
-from trace_remote.experiments.noise import DEFAULT_NOISE, Noise
+from trace_remote.experiments.noise import DEFAULT_NOISE, Noise, as_noise
 from trace_remote.experiments.severing import severed_branch
 from trace_remote.facts.fact import SLOT, Fact, content_id, join
 from trace_remote.models.tokens import Encoding
@@ -45,7 +45,7 @@ class NoiseVariation(Experiment):
     windows: tuple[int | str, ...] = (FIFTH, 1, 10)
 
     def __init__(self, pool: Iterable[Fact], noise: Noise = DEFAULT_NOISE) -> None:
-        self.noise = noise
+        self.noise = as_noise(noise)
         self._pool = dict(sorted({fact.id: fact for fact in pool}.items()))
         self._by_relation: dict[str, list[Fact]] = {}
         for fact in self._pool.values():

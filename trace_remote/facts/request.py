@@ -75,7 +75,7 @@ def _with_answer(neighbour: Any, old: str) -> tuple[str, str]:
     return pair[0], answer
 
 
-def without_conflicts(requests: Iterable[EditRequest], skip: bool = False) -> list[EditRequest]:
+def without_conflicts(requests: Iterable[EditRequest], *, skip: bool = False) -> list[EditRequest]:
     """Refuse two new objects for one prompt, or for one subject and relation; or with `skip`, keep the first."""
     first: dict[tuple[str, ...], EditRequest] = {}
     kept, conflicts = [], []

@@ -32,19 +32,27 @@ class Chat:
             raise TraceError(
                 "This model has no chat template: leave out chat (--chat), or name an instruction-tuned one."
             )
-        try:
-            turn = tokenizer.apply_chat_template(
-                [{"role": "user", "content": _SLOT}],
+
+        def render(*messages: tuple[str, str]) -> str:
+            return tokenizer.apply_chat_template(
+                [{"role": role, "content": content} for role, content in messages],
                 tokenize=False,
-                add_generation_prompt=True,
+                add_generation_prompt=len(messages) == 1,
                 enable_thinking=False,
                 chat_template=_FIXED_CLOCK + tokenizer.get_chat_template(),
             )
-            self.opening, self.closing = turn.split(_SLOT)
+
+        try:
+            self.opening, self.closing = render(("user", _SLOT)).split(_SLOT)
+            before_reply = render(("user", _SLOT), ("assistant", _SLOT)).split(_SLOT)[1]
         except Exception as error:  # a template can raise anything
             raise TraceError(
                 f"This chat template takes no plain message ({first_line(error)}): leave out chat."
             ) from error
+        if self.closing.rstrip().endswith("<think>"):  # the object would be scored as a part of the reasoning
+            self.closing = self.closing.rstrip() + "\n\n</think>\n\n"
+        elif before_reply.rstrip(" ") == self.closing:  # the space after "[/INST]", which only a reply shows
+            self.closing = before_reply
 
     def wrap(self, prompt: str, answer: str) -> tuple[str, str, str]:
         """What stands before the prompt, what follows it, and the answer as it is then written."""

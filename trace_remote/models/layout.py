@@ -51,6 +51,8 @@ class Layout(TypedDict):
     """Its sliding window of attention, if that is short; else 0."""
     narrows: bool
     """Whether its products can be given only some of a block's tokens."""
+    lets_through: NotRequired[bool]
+    """False if hooks make some block change its input even with both updates zeroed."""
     changes: NotRequired[dict[str, Any]]
     """The edits that a trace has to make on activations: see `engine/changes.py`."""
 
@@ -84,7 +86,7 @@ def find_layout(model: Any, structure: Structure, ids: list[int]) -> Layout | st
         problems = nnsight.save(_check_identity(model, layout))
     if not problems:
         with model.trace(input_ids=rows, use_cache=False):
-            problems = nnsight.save(_check_silence(model, layout))
+            problems = nnsight.save(check_silence(model, layout))
     return problems[0] if problems else layout
 
 
@@ -210,7 +212,7 @@ def _check_identity(model: Any, layout: Layout) -> list[str]:
     return problems
 
 
-def _check_silence(model: Any, layout: Layout) -> list[str]:
+def check_silence(model: Any, layout: Layout) -> list[str]:
     """Inside a trace: with both updates zeroed, a block must change nothing. Otherwise a patch would not bite."""
     problems = []
     for block, attn, mlp in zip(layout["hidden"], layout["attn"], layout["mlp"], strict=True):

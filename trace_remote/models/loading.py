@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 import tempfile
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +19,7 @@ import transformers
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
+from transformers.utils import cached_file
 
 from trace_remote.errors import TraceError, first_line
 from trace_remote.quiet import quiet_transformers
@@ -118,6 +121,64 @@ class Checkpoint:
             ) from error
         except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
             raise TraceError(f"Can't load {self.name}: {_diagnose(error)}") from error
+
+
+class Adapter(Checkpoint):
+    """A PEFT adapter on the Hub or in a folder."""
+
+    def _file(self, name: str) -> str | None:
+        with self.explained():
+            return cached_file(
+                self.name,
+                name,
+                revision=self.revision,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+            )
+
+    def exists(self) -> bool:
+        return bool(self._file("adapter_config.json"))
+
+    def base(self) -> Checkpoint:
+        with self.explained():
+            config = json.loads(Path(self._file("adapter_config.json") or "").read_bytes())
+        if self._file("config.json") and (
+            self._file("model.safetensors") or self._file("model.safetensors.index.json")
+        ):
+            raise TraceError(
+                f"{self.name} holds both a whole model and an adapter, which may already be merged into it: keep them "
+                "in two folders, and name the one that you mean."
+            )
+        if not (name := config.get("base_model_name_or_path")):
+            raise TraceError(
+                f"The adapter {self.name} names no base model: load that model, with adapter={self.name!r} (--adapter)."
+            )
+        return Checkpoint(name, config.get("revision"), self.trust_remote_code)
+
+    def tokenizer(self) -> Any:
+        """Its own, or None."""
+        return super().tokenizer() if self._file("tokenizer.json") else None
+
+    def put_on(self, hf: Any) -> Any:
+        import peft
+
+        if not self.exists():
+            raise TraceError(
+                f"{self.name} is no PEFT adapter: name a folder or repository with an adapter_config.json."
+            )
+        # A new adapter's weights are drawn at random before they are read.
+        with self.explained(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            adapted = peft.PeftModel.from_pretrained(hf, self.name, revision=self.revision)
+            saved = peft.load_peft_weights(self.name, device="cpu", revision=self.revision)
+            wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        # PEFT only warns of the first, and passes over the second.
+        strays = [name for name in saved.keys() - wanted.keys() if "base_layer" not in name and "lora_" in name]
+        if misfits := sorted(wanted.keys() - saved.keys()) or sorted(strays):
+            raise TraceError(
+                f"The adapter {self.name} does not fit {hf.name_or_path}: only one of them has {misfits[0]}. Load it "
+                "on the model that it was trained for."
+            )
+        return adapted
 
 
 def _diagnose(error: BaseException) -> str:

@@ -14,10 +14,11 @@ def is_transposed(module: Any) -> bool:
 
 def matrix_shape(module: Any) -> tuple[int, int]:
     """(out, in), however the weight is packed."""
+    module = module.get_base_layer() if hasattr(type(module), "get_base_layer") else module  # under an adapter
     return (module.nf, module.nx) if is_transposed(module) else (module.out_features, module.in_features)
 
 
 def is_writable(module: Any) -> bool:
-    """Whether its weight is an ordinary matrix in memory: not quantised, and not offloaded."""
-    weight = module.weight
+    """Whether its weight is an ordinary matrix in memory: not quantised, not offloaded and under no adapter."""
+    weight = module._parameters.get("weight")
     return type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1 and not weight.is_meta

@@ -19,7 +19,8 @@ def stand_in(skeleton: Any, modules: Mapping[str, str], trust_remote_code: bool)
     """Enough blocks to include every kind. All matrices are views of one buffer, so it is as big as the largest."""
     structure = read_structure(skeleton, modules)
     depth = max(2, *(kind["layers"][0] + 1 for kind in structure["kinds"]))
-    with init_empty_weights():  # unlike the meta device, this leaves rotary tables and masks real
+    # Unlike the meta device, this leaves rotary tables and masks real.
+    with init_empty_weights(), torch.random.fork_rng(devices=[]):
         hf = transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(skeleton.config), dtype=torch.float32, trust_remote_code=trust_remote_code
         )

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 from torch import nn
 
 from trace_remote.errors import TraceError
+from trace_remote.models.adapters import is_adapter_layer, outer_modules
 
 ROLES = ("blocks", "attn", "mlp", "embedding", "head")
 
@@ -21,7 +22,7 @@ class Kind(TypedDict):
     weighted: list[str]
     """Those that hold a matrix, themselves or further down."""
     leaves: list[str]
-    """Those that hold no other module."""
+    """Those that hold no other module. A matrix and its adapter count as one."""
 
 
 class Structure(TypedDict):
@@ -53,14 +54,14 @@ def read_structure(hf: Any, named: Mapping[str, str]) -> Structure:
     blocks = [f"{found['blocks']}.{name}" for name, _ in modules[found["blocks"]].named_children()]
     kinds: dict[tuple, Kind] = {}
     for layer, path in enumerate(blocks):
-        inside = {name: module for name, module in modules[path].named_modules() if name}
+        inside = {name: module for name, module in outer_modules(modules[path]) if name}
         kind = kinds.setdefault(
             tuple((name, type(module)) for name, module in inside.items()),
             {
                 "layers": [],
                 "children": list(inside),
                 "weighted": [name for name, module in inside.items() if any(p.ndim > 1 for p in module.parameters())],
-                "leaves": [name for name, module in inside.items() if not any(True for _ in module.children())],
+                "leaves": [name for name, module in inside.items() if is_adapter_layer(module) or not module._modules],
             },
         )
         kind["layers"].append(layer)

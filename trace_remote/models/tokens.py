@@ -13,6 +13,7 @@ from trace_remote.errors import TraceError
 from trace_remote.models.chat import Chat
 
 _PROBE = "Łódź's McDonald  opened in 1,984 (naïve ﬁnds, 東京).\n The Eiffel Tower is located in downtown Paris "
+_WITNESS = "Marie Curie was born in Warsaw, the capital of Poland, in 1867"
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,11 @@ class Tokens:
         """Tells apart tokenizers with one vocabulary, such as those with and without `add_prefix_space`."""
         return self.plain(_PROBE)
 
+    @property
+    def witness_text(self) -> list[int]:
+        """The tokens on which the model's answer is taken, to know it again. Changing them would part every run."""
+        return (self.leading + self.plain(_WITNESS))[: min(12, self.limit)]
+
     def plain(self, text: str) -> list[int]:
         """The ids of `text`, with no special token added."""
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -92,6 +98,12 @@ class Tokens:
             inside = [index for index, (start, end) in enumerate(offsets) if end > subject[0] and start < subject[1]]
         if not inside or inside[-1] >= split or (split == len(ids) and prompt_length < len(text)):
             raise TraceError(f"This tokenizer does not keep subject and object apart in {shown!r}: reword the prompt.")
+        for what, own in (("object", range(split, len(ids))), ("subject", inside if subject else ())):
+            if any(ids[index] == self.tokenizer.unk_token_id for index in own):
+                raise TraceError(
+                    f"The {what} of {shown[:80]!r} holds this tokenizer's unknown token, which would stand for any "
+                    "other text too: use a model that knows its script."
+                )
         return Encoding(leading + ids[:split], ids[split:], len(leading) + inside[0], len(leading) + inside[-1] + 1)
 
     def text(self, ids: list[int]) -> str:
@@ -105,18 +117,27 @@ class Tokens:
     def greedy_text(self, wanted: list[int], likeliest: list[int]) -> str:
         """What greedy decoding says. Teacher forcing agrees with it up to and including the first wrong token."""
         right = next((index for index, token in enumerate(likeliest) if token != wanted[index]), len(wanted))
-        anchor = self.plain("a")[-1:]
-        ids = anchor + likeliest[: right + 1]
-        return self.continuation(anchor, ids) or "".join(self.texts(ids[1:]))
+        return self.spelt(likeliest[: right + 1])
+
+    def spelt(self, ids: list[int]) -> str:
+        """Tokens as one text, with its leading space and any special ones."""
+        start, text = (
+            self.tokenizer.backend_tokenizer.decode(own, skip_special_tokens=False)
+            for own in ([self._anchor], [self._anchor, *ids])
+        )
+        return text[len(start) :].replace("\0", "␀")
+
+    @cached_property
+    def _anchor(self) -> int:
+        """SentencePiece drops a text's leading space, so tokens are decoded behind this one."""
+        return self.plain("a")[-1]
 
     def texts(self, ids: Iterable[int]) -> list[str]:
         """Each token as text, with its leading space."""
         ids = list(ids)
         if new := list(set(ids) - self._texts.keys()):
-            # SentencePiece drops a text's leading space, so each token is decoded behind another.
-            anchor = self.plain("a")[-1]
             start, *texts = self.tokenizer.backend_tokenizer.decode_batch(
-                [[anchor], *([anchor, token] for token in new)], skip_special_tokens=False
+                [[self._anchor], *([self._anchor, token] for token in new)], skip_special_tokens=False
             )
             for token, text in zip(new, texts, strict=True):
                 self._texts[token] = text[len(start) :].replace("\0", "␀")  # a NUL would end the text in a file

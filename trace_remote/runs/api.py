@@ -11,38 +11,43 @@ from typing import TYPE_CHECKING
 
 import xarray as xr
 
+from trace_remote.experiments.experiment import Experiment, require_experiment
 from trace_remote.experiments.knockout import Knockout
 from trace_remote.experiments.noise import Noise
 from trace_remote.experiments.restoration import Restoration
 from trace_remote.experiments.severing import Severing
 from trace_remote.facts.fact import Fact
-from trace_remote.runs.runner import Progress, StorePath, distinct, no_progress, results
+from trace_remote.progress import Progress, no_progress
+from trace_remote.runs.arguments import public
+from trace_remote.runs.runner import StorePath, distinct, results
 
 if TYPE_CHECKING:
     from trace_remote.engine.model import Model
-    from trace_remote.experiments.experiment import Experiment
 
 
+@public
 def run(
     model: Model,
     experiment: Experiment,
     facts: Fact | Iterable[Fact],
-    store: StorePath = None,
     *,
+    store: StorePath = None,
     progress: Progress = no_progress,
 ) -> xr.Dataset:
     """Run any experiment, such as one of your own."""
+    require_experiment(experiment)
     return results(model, experiment, store, distinct(facts), progress)
 
 
+@public
 def restore(
     model: Model,
     facts: Fact | Iterable[Fact],
+    *,
     positions: str = Restoration.positions,
     window: int | str = Restoration.window,
     noise: Noise = Restoration.noise,
     store: StorePath = None,
-    *,
     direct: bool = False,
     progress: Progress = no_progress,
 ) -> xr.Dataset:
@@ -53,32 +58,33 @@ def restore(
         window: How many layers of attention or MLP are restored together, or "fifth" for that share of them.
         direct: Also measure `p_held`, the clean run with that one state corrupted. It doubles the cost.
     """
-    return run(model, Restoration(positions, window, noise, direct), facts, store, progress=progress)
+    return run(model, Restoration(positions, window, noise, direct=direct), facts, store=store, progress=progress)
 
 
+@public
 def sever(
     model: Model,
     facts: Fact | Iterable[Fact],
+    *,
     noise: Noise = Severing.noise,
     store: StorePath = None,
-    *,
-    layers: Iterable[int] | None = None,
+    layers: int | Iterable[int] | None = None,
     progress: Progress = no_progress,
 ) -> xr.Dataset:
     """Restore the last subject token's hidden state, with its attention or MLP pinned to the corrupted run.
 
     Args:
-        layers: Pin only these layers. A pin acts only above the restored layer.
+        layers: Pin only this layer, or these. A pin acts only above the restored layer.
     """
-    experiment = Severing(noise, None if layers is None else tuple(layers))
-    return run(model, experiment, facts, store, progress=progress)
+    return run(model, Severing(noise, layers=layers), facts, store=store, progress=progress)
 
 
+@public
 def knockout(
     model: Model,
     facts: Fact | Iterable[Fact],
-    store: StorePath = None,
     *,
+    store: StorePath = None,
     span: int = Knockout.span,
     positions: str = Knockout.positions,
     readout: str = Knockout.readout,
@@ -93,4 +99,6 @@ def knockout(
         readout: Whose final state is read: "subject_last" or "last".
         top: How many tokens to keep.
     """
-    return run(model, Knockout(span, positions, readout, top), facts, store, progress=progress)
+    return run(
+        model, Knockout(span=span, positions=positions, readout=readout, top=top), facts, store=store, progress=progress
+    )

@@ -18,6 +18,7 @@ from trace_remote.cache import cache_folder
 from trace_remote.errors import TraceError
 from trace_remote.facts.fact import content_id
 from trace_remote.runs.runner import versions
+from trace_remote.witness import Witness
 from trace_remote.writing import replacing
 
 if TYPE_CHECKING:
@@ -37,8 +38,8 @@ class _Remembered:
 
     steady = nullcontext
 
-    def __init__(self, name: str, identity: dict[str, Any], splitting: list[int]) -> None:
-        self.name, self.splitting = name, splitting
+    def __init__(self, name: str, identity: dict[str, Any], splitting: list[int], witness: dict[str, Any]) -> None:
+        self.name, self.splitting, self.witness = name, splitting, Witness(**witness)
         self.identity = lambda: identity
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -84,14 +85,15 @@ class LazyModel:
                 return work(cast("Model", remembered))
         model = self.load()
         with model.steady():
-            if self._state() == state:
+            # A global hook, say, is a part of this process and not of the checkpoint.
+            if self._state() == state and "state" not in model.identity():
                 with suppress(TraceError), replacing(note) as scratch:  # a study needs no cache
-                    scratch.write_text(json.dumps([model.name, model.identity(), model.splitting]))
+                    scratch.write_text(json.dumps([model.name, model.identity(), model.splitting, vars(model.witness)]))
             return work(model)
 
     def _state(self) -> list[Any] | None:
         """All that decides what `load` would give; None where that can't be told without loading."""
-        if any(self._options.get(option) for option in ("remote", "trust_remote_code", "tokenizer")):
+        if any(self._options.get(option) for option in ("remote", "trust_remote_code", "tokenizer", "adapter")):
             return None
         files = _files(self.name, self._options.get("revision"))
         # The default precision depends on whether there is a GPU, which only torch could tell.
@@ -120,5 +122,7 @@ def _files(name: str, revision: str | None) -> Any:
             return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
         found = {path.name: path.stat() for path in sorted(Path(name).iterdir()) if path.is_file()}
     except Exception:  # loading will say what is wrong
+        return None
+    if "adapter_config.json" in found:  # its base model lies elsewhere
         return None
     return {name: [own.st_ino, own.st_size, own.st_mtime_ns, own.st_ctime_ns] for name, own in found.items()}

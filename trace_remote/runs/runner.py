@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -16,7 +17,9 @@ import xarray as xr
 from trace_remote.errors import TraceError
 from trace_remote.experiments.experiment import Measurement, encode
 from trace_remote.facts.fact import Fact
+from trace_remote.progress import Progress
 from trace_remote.store.catalog import Store
+from trace_remote.store.files import stored_in
 from trace_remote.store.run import Run
 from trace_remote.store.schema import Record, assemble, join_facts
 
@@ -24,13 +27,8 @@ if TYPE_CHECKING:
     from trace_remote.engine.model import Model
     from trace_remote.models.tokens import Encoding
 
-Progress: TypeAlias = Callable[[str, int, int], None]
-"""Called with an experiment's name, the facts done and the facts in all."""
 StorePath: TypeAlias = str | os.PathLike | None
-
-
-def no_progress(name: str, done: int, total: int) -> None:
-    pass
+RECHECKED = 8
 
 
 def distinct(
@@ -53,7 +51,30 @@ class Runner:
         self.experiment = experiment
         self.settings = {**model.identity(), **experiment.settings()}
         self.label = experiment.model_label(model)
-        self.run = None if store is None else Run.of(Path(store), experiment.name, self.label, self.settings)
+        self.run = None if store is None else self._own_run(Path(store))
+
+    def _own_run(self, store: Path) -> Run:
+        """The run with these settings that was begun by a model which answers as this one does."""
+
+        def run_of(variant: dict[str, Any]) -> Run:
+            return Run.of(store, self.experiment.name, self.label, self.settings | variant)
+
+        run_of({}).require_splitting(self.model.splitting)
+        if witness := self.model.witness:
+            self.settings |= witness.variant(lambda own: run_of(own).folder, lambda own: self._reproduces(run_of(own)))
+        return run_of({})
+
+    def _reproduces(self, run: Run) -> bool:
+        """For a run that has no witness: whether the model still gives a few of its facts their clean probability."""
+        stored = run.dataset() if stored_in(run.folder) and run.begin(self.model.splitting) else None
+        if stored is None or "p_clean" not in stored:
+            return True
+        stored = stored.isel(model=0).dropna("prompt", subset=["p_clean"]).isel(prompt=slice(RECHECKED))
+        from trace_remote.experiments.answers import log_probabilities  # torch, which a finished study does without
+
+        found = log_probabilities(self.model, list(zip(stored.text.values, stored.object.values, strict=True)))
+        gaps = abs(np.exp(found) - stored.p_clean.values) / (stored.p_clean.values + 1e-30)
+        return not np.nanmean([0, *gaps]) > 5 * getattr(self.model.witness, "rounding", 0)
 
     @cached_property
     def _prepared(self) -> dict[str, Any]:
@@ -102,7 +123,13 @@ class Runner:
 
     def begin(self) -> set[str]:
         """The ids of the facts that are stored."""
-        return self.run.begin(self.model.splitting) if self.run else set()
+        if self.run is None:
+            return set()
+        done = self.run.begin(self.model.splitting)
+        if witness := self.model.witness:
+            with suppress(TraceError) if done else nullcontext():  # another user's results can still be read
+                witness.sign(self.run.folder)
+        return done
 
     def complete(self, facts: dict[str, Fact], progress: Progress) -> Store:
         """Compute and store the facts that the store lacks."""

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import Experiment
+from trace_remote.experiments.experiment import Experiment, require_experiment
 from trace_remote.experiments.knockout import Knockout
 from trace_remote.experiments.restoration import Restoration
 from trace_remote.experiments.severing import Severing
 from trace_remote.facts.fact import Fact
+from trace_remote.progress import Progress, no_progress
+from trace_remote.runs.arguments import public
 from trace_remote.runs.known import KnownFacts, known
 from trace_remote.runs.lazy import LazyModel, with_model
-from trace_remote.runs.runner import Progress, Runner, distinct, no_progress
+from trace_remote.runs.runner import Runner, distinct
 from trace_remote.settings import require_count
 from trace_remote.store.catalog import Store
 
@@ -56,6 +58,7 @@ class Study:
     """False while other shards still have facts to do."""
 
 
+@public
 def study(
     model: Model | LazyModel,
     facts: Iterable[Fact],
@@ -64,14 +67,23 @@ def study(
     *,
     experiments: Sequence[Experiment] = PAPER,
     shard: Shard | None = None,
+    keep_copies: bool = False,
     progress: Progress = no_progress,
 ) -> Study:
-    """Run the paper's three experiments, or others, on the first `n` facts that the model knows."""
-    own, candidates, experiments = shard or Shard.parse(None), list(distinct(facts).values()), tuple(experiments)
+    """Run the paper's three experiments, or others, on the first `n` facts that the model knows.
+
+    Args:
+        shard: Do only this share of the facts. `Shard.parse(None)` is the share that torchrun gives this process.
+        keep_copies: As in `known`.
+    """
+    experiments = tuple(experiments) if isinstance(experiments, Iterable) else (experiments,)
+    for experiment in experiments:
+        require_experiment(experiment)
+    own, candidates = Shard.parse(shard) if isinstance(shard, str) else shard or Shard(), list(facts)
 
     def run_all(model: Model) -> Study:
         with model.steady():
-            chosen = known(model, candidates, n, store=store, progress=progress)
+            chosen = known(model, candidates, n, keep_copies=keep_copies, store=store, progress=progress)
             everything = distinct(chosen)
             share = dict(list(everything.items())[own.index :: own.count])
             runners = (Runner(model, experiment, store) for experiment in experiments)

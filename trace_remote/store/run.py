@@ -65,22 +65,27 @@ class Run:
     def begin(self, splitting: list[int]) -> set[str]:
         """Get ready to add facts whose tokenizer splits a fixed text so, and return the ids of the stored ones."""
         done: set[str] = set().union(*self._read(files.fact_ids, repair=True).values())
-        stored: dict[str, Any] = {}
-        with suppress(FileNotFoundError, NotADirectoryError, files.DamagedFileError):
-            stored = _description(self.folder)
-        if done and stored.get("splitting", splitting) != splitting:
-            raise TraceError(
-                f"{self.model} has results in {self.folder} from a tokenizer that splits text differently: use "
-                "another store, or load this one with a name= of its own."
-            )
+        stored = self.require_splitting(splitting) if done else None
         # Stored facts can be used from a folder that only its owner may write to.
-        if not done or stored.get("splitting") != splitting:
+        if stored is None:
             description = {"experiment": self.experiment, "model": self.model, "settings": self.settings}
             make_folder(self.folder, self.folder.parents[1])
             with replacing(self.folder / "run.json") as scratch:
                 content = {"format_version": files.FORMAT_VERSION, **description, "splitting": splitting}
                 scratch.write_text(json.dumps(content, indent=1))
         return done
+
+    def require_splitting(self, splitting: list[int]) -> list[int] | None:
+        """Refuse a tokenizer that splits a fixed text otherwise than the run's did. Gives the run's splitting."""
+        stored = None
+        with suppress(FileNotFoundError, NotADirectoryError, files.DamagedFileError):
+            stored = _description(self.folder).get("splitting")
+        if stored not in (None, splitting) and files.stored_in(self.folder):
+            raise TraceError(
+                f"{self.model} has results in {self.folder} from a tokenizer that splits text differently: use "
+                "another store, or load this one with a name= of its own."
+            )
+        return stored
 
     def add(self, part: xr.Dataset) -> None:
         from trace_remote.store.encoding import write

@@ -1,0 +1,40 @@
+"""How long calls say how far they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from trace_remote.errors import TraceError
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+"""Called with the name of a step, how many of its items are done, and how many there are."""
+
+
+def no_progress(name: str, done: int, total: int) -> None:
+    pass
+
+
+def as_progress(progress: Any) -> Progress:
+    """True gives a bar for each step, and False or None nothing."""
+    if callable(progress):
+        return progress
+    if progress not in (True, False, None):
+        raise TraceError(f"progress is {progress!r:.60}: give True, or a function of (name, done, total).")
+    return _Bars() if progress else no_progress
+
+
+class _Bars:
+    def __init__(self) -> None:
+        self._bars: dict[str, Any] = {}
+
+    def __call__(self, name: str, done: int, total: int) -> None:
+        from tqdm.auto import tqdm
+
+        if name not in self._bars:
+            self._bars[name] = tqdm(desc=name, total=total, initial=done)
+        bar = self._bars[name]
+        bar.total = total
+        bar.update(done - bar.n)
+        if done == total:
+            bar.close()
