@@ -25,8 +25,7 @@ def test_a_copied_object_is_not_recalled(trained, tmp_path, capsys):
 
 
 def test_too_few_known_facts_come_with_their_reasons_and_remedies(trained):
-    countries = {"France": "Paris", "Spain": "Madrid"}
-    facts = [tr.Fact("The capital of {} is", *pair) for pair in countries.items()]
+    facts = [tr.Fact("The capital of {} is", "France", answer) for answer in ("Paris", "Lyon")]
     facts += [tr.Fact("{} is produced by", "Honda Blorptex", "Honda"), tr.Fact(WINDOWS.prompt, "Windows XP", "Apple")]
     with pytest.raises(tr.TraceError) as error:
         tr.known(trained(), facts)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from trace_remote.facts.request import EditRequest
 
 STRAYS = 1
-MOST_NEIGHBOURS = 5
+MOST_NEIGHBOURS = 3
 LEAST_RISE = 0.7
 """In nats, so about twofold. A smaller rise that tips a near tie is no spread."""
 GLANCE_TOKENS = 4

@@ -26,11 +26,12 @@ class _Names:
     openings: list[str]
     """Each stands in the place of all but the subject's last word."""
     subjects: list[str]
+    """A subject that has look-alikes gets the first half of these, and any other all."""
 
 
 _PROBES = _Names(
-    ["Anna", "Robert", "Tokyo", "North", "Royal", "Delta"],
-    ["Germany", "Toronto", "Google", "Albert Einstein", "Lake Titicaca", "The Kremlin"],
+    ["Anna", "Robert", "Tokyo", "North", "Royal"],
+    ["Germany", "Toronto", "Albert Einstein", "The Kremlin", "Google", "Egypt", "Mozart", "Lake Titicaca"],
 )
 _GUARDS = _Names(
     [
@@ -67,7 +68,7 @@ _GUARDS = _Names(
         "Ford",
         "Alpha",
     ],
-    [name for name in noise_subjects()[::12] if name not in _PROBES.subjects],
+    [name for name in noise_subjects()[::20] if name not in _PROBES.subjects],
 )
 
 
@@ -85,8 +86,9 @@ def _look_alikes(subject: str, openings: list[str]) -> list[str]:
 def _filled(request: EditRequest, names: _Names, edited: Collection[str]) -> dict[Fact, str]:
     start, end = request.subject_span
     kinds = dict.fromkeys(_look_alikes(request.subject, names.openings), LOOK_ALIKE)
+    others = names.subjects[: len(names.subjects) // 2 if kinds else None]
     facts = {}
-    for subject, kind in (kinds | dict.fromkeys(names.subjects, OTHER)).items():
+    for subject, kind in (kinds | dict.fromkeys(others, OTHER)).items():
         if subject not in edited and not find_whole(request.subject, subject):
             prompt = request.prompt[:start] + subject + request.prompt[end:]
             with suppress(TraceError):  # too long

@@ -42,8 +42,8 @@ def continuation(model: Model, prompt: str, answer: str) -> Continuation:
 
 
 def _runs_on(answer: str, rest: str) -> bool:
-    joint = answer[-1:] + rest[:2]
-    return bool(_INSIDE_NUMBER.fullmatch(joint)) or 0 not in find_whole(joint[:1], joint)
+    splits_number = any(_INSIDE_NUMBER.fullmatch(answer[-left:] + rest[: 3 - left]) for left in (1, 2))
+    return splits_number or 0 not in find_whole(answer[-1:], answer[-1:] + rest)
 
 
 def _is_open(answer: str, rest: str) -> bool:
