@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trace_remote.analysis.words import content_words, embed, token_word
 from trace_remote.editing.scoring import continuations
 from trace_remote.editing.texts import prefixes
-from trace_remote.engine.changes import projection_path
+from trace_remote.engine.editing.changes import projection_path
 
 
 def scaled(work, sample, total):

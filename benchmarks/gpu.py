@@ -13,7 +13,7 @@ import torch
 from common import SHAPES, ProductCount, oracle_fact, random_model, rome_method, seconds, word_facts, word_tokenizer
 
 import trace_remote as tr
-from trace_remote.engine.rates import matrix_rate
+from trace_remote.engine.matrix_rate import matrix_rate
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NOISE = tr.Noise(std=0.06, shared=True)

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import trace_remote as tr
-from trace_remote.engine.texts import score_texts
+from trace_remote.engine.text.scoring import score_texts
 
 COUNTERFACT = Path(__file__).parents[2] / "shared" / "data" / "counterfact.json"
 NOISE = tr.Noise(std=0.4, shared=True)

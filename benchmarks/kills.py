@@ -18,7 +18,7 @@ import torch
 import xarray as xr
 
 import trace_remote as tr
-from trace_remote.engine import local
+from trace_remote.backends.local import model as local
 from trace_remote.store import run
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -27,9 +27,9 @@ from ndif_server import control
 from rows import all_rows
 
 import trace_remote as tr
-from trace_remote.engine import products
-from trace_remote.engine.allocator import Heap
-from trace_remote.engine.rates import matrix_rate
+from trace_remote.backends.local.cpu import products
+from trace_remote.backends.local.cpu.allocator import Heap
+from trace_remote.engine.matrix_rate import matrix_rate
 
 DOORS = ("api", "command", "ndif")
 COLUMNS = ("Feature", "Input", "API", "Floor", "Products", "Plain", "Same kernels", "causal-tracer", "Command", "NDIF")

@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import trace_remote as tr
-from trace_remote.engine.products import ONEDNN_ROWS
+from trace_remote.backends.local.cpu.products import ONEDNN_ROWS
 
 # nnsight's default is the public service, which no test may reach.
 os.environ["NDIF_HOST"] = "http://127.0.0.1:9"

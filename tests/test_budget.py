@@ -9,9 +9,12 @@ import torch
 from agreement import close
 
 import trace_remote as tr
-from trace_remote.engine import batching, job, passes, pieces, texts
-from trace_remote.engine.model import PATHS
-from trace_remote.engine.sampling import sample_texts
+from trace_remote.backends import jobs as batching
+from trace_remote.engine.patching import cases as job
+from trace_remote.engine.patching import passes, pieces
+from trace_remote.engine.text import scoring as texts
+from trace_remote.engine.text.generation import sample_texts
+from trace_remote.models.model import PATHS
 
 LENGTH = 80
 IDS = np.random.RandomState(0).randint(1, 600, LENGTH).tolist()

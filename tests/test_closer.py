@@ -9,7 +9,7 @@ from agreement import NOISE, close, own, traced
 
 import trace_remote as tr
 from trace_remote.cli import main
-from trace_remote.engine.model import PATHS
+from trace_remote.models.model import PATHS
 
 FACT = tr.Fact("The capital of {} is", "Peru", "Lima")
 FIRST = tr.Fact("{} is located in", "Kyoto", "Japan")

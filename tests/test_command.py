@@ -114,7 +114,7 @@ def test_check_prints_layout_path_and_cost(tiny_folder, capsys):
     ],
 )
 def test_a_mistake_gets_one_line_before_any_model_loads(args, cause, facts_file, capsys, monkeypatch):
-    monkeypatch.setattr("trace_remote.engine.loading.load", None)
+    monkeypatch.setattr("trace_remote.api.loading.load", None)
     assert run(*args) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
@@ -164,7 +164,7 @@ def test_recipes(tmp_path, monkeypatch, capsys):
 
 def test_editing_recipes(tiny_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("trace_remote.editing.sweep.read_edits", lambda name: tr.read_edits(name)[:1])
+    monkeypatch.setattr("trace_remote.editing.tuning.read_edits", lambda name: tr.read_edits(name)[:1])
     for recipe, words in {"editors": "+ ft-l", "edit_layers": "AIE"}.items():
         monkeypatch.setattr(sys, "argv", [recipe, str(tiny_folder), "2"])
         runpy.run_path(RECIPES / f"{recipe}.py", run_name="__main__")

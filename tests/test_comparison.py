@@ -17,7 +17,7 @@ from known_answers import FACTS
 
 import trace_remote as tr
 from trace_remote.cli import main
-from trace_remote.engine.model import PATHS
+from trace_remote.models.model import PATHS
 from trace_remote.report.explorer import readable
 
 KINDS = {"by-mlp": ("mlp", 12), "by-attention": ("attn", 12), "deeper-by-mlp": ("mlp", 14)}

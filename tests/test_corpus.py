@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 
 import trace_remote as tr
+from trace_remote.data.corpus import wikipedia
 from trace_remote.errors import UnreachableError
-from trace_remote.facts import wikipedia
 
 
 def test_every_bundled_subject_has_a_paragraph():

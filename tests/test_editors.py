@@ -9,14 +9,14 @@ import torch
 from agreement import NOISE, assert_restoration, own, traced
 
 import trace_remote as tr
+from trace_remote.backends.local import overlay
+from trace_remote.data.bundled import noise_subjects
 from trace_remote.editing import statistics
 from trace_remote.editing.methods import Memit
 from trace_remote.editing.statistics import Statistics
 from trace_remote.editing.texts import own_text, prefixes
-from trace_remote.engine import overlay
-from trace_remote.engine.changes import product
-from trace_remote.engine.sampling import sample_texts
-from trace_remote.facts.bundled import noise_subjects
+from trace_remote.engine.editing.changes import product
+from trace_remote.engine.text.generation import sample_texts
 
 REQUESTS = [
     tr.EditRequest("The capital of {} is", "Peru", "Rome"),
@@ -156,7 +156,7 @@ def test_fewer_tokens_than_the_key_is_wide_give_a_stable_solve():
 
 
 def test_the_sweep_runs_once_and_can_be_overruled(caplog, monkeypatch):
-    monkeypatch.setattr("trace_remote.editing.sweep.read_edits", lambda name: tr.read_edits(name)[:2])
+    monkeypatch.setattr("trace_remote.editing.tuning.read_edits", lambda name: tr.read_edits(name)[:2])
     caplog.set_level("INFO", "trace_remote")
     first, again = (tr.edit(load("llama", seed=5), REQUESTS[0], check=False).history[0] for _ in range(2))
     assert caplog.text.count("Choosing the layer") == 1

@@ -12,9 +12,9 @@ import torch
 import transformers
 
 import trace_remote as tr
+from trace_remote.backends.local import overlay
 from trace_remote.cli import main
-from trace_remote.editing import making
-from trace_remote.engine import overlay
+from trace_remote.editing import retries
 
 DISTIL = "distilbert/distilgpt2"
 LOUVRE = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome", old="Paris")
@@ -63,7 +63,7 @@ def test_undo_and_exceptions_leave_the_weights_bit_for_bit(model, louvre, monkey
         with pytest.raises(tr.TraceError, match="already applied"):
             louvre.apply(model)
         raise ZeroDivisionError
-    monkeypatch.setattr(making, "damage", lambda model: 1 / 0)
+    monkeypatch.setattr(retries, "damage", lambda model: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         tr.edit(model, EXPLORER, **SETTINGS)
     monkeypatch.setattr(overlay, "product", lambda change: 1 / 0)
@@ -154,7 +154,7 @@ def test_damage_stops_a_run_at_the_last_good_edit(model, monkeypatch, caplog):
         rank = sum(change[0].shape[1] for changes in model._edits.values() for change in changes.values())
         return 1.15**rank
 
-    monkeypatch.setattr(making, "damage", damage)
+    monkeypatch.setattr(retries, "damage", damage)
     edit = tr.edit(model, requests, **SETTINGS)
     reasons = [request["failed"][:10] for request in edit.requests]
     assert reasons == ["", "perplexity", "the run st", "the run st"]

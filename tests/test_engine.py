@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trace_remote as tr
-from trace_remote.engine import job as engine_job
-from trace_remote.engine.job import run_job
-from trace_remote.engine.model import PATHS
+from trace_remote.engine.patching import cases as engine_job
+from trace_remote.engine.patching.cases import run_job
+from trace_remote.models.model import PATHS
 
 FACT = tr.Fact("The capital of {} is", "Peru", "Lima")
 ONE_TOKEN = tr.Fact("The capital of {} is", "Peru", "the")

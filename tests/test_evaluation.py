@@ -17,8 +17,8 @@ import trace_remote as tr
 from trace_remote.analysis.consistency import answer_in
 from trace_remote.cli import main
 from trace_remote.editing import evaluation
-from trace_remote.engine.sampling import sample_texts
-from trace_remote.engine.texts import score_texts
+from trace_remote.engine.text.generation import sample_texts
+from trace_remote.engine.text.scoring import score_texts
 
 REQUESTS = tr.read_edits("builtin")
 EDITOR = {"layer": 1, "strength": 4, "tokens": 200, "check": False}

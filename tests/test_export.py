@@ -8,7 +8,7 @@ import xarray as xr
 
 import trace_remote as tr
 from trace_remote.cli import main
-from trace_remote.store.export import as_text
+from trace_remote.store.export_writer import as_text
 
 
 @pytest.fixture(scope="module")

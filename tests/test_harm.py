@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import trace_remote as tr
 from trace_remote.cli import main
-from trace_remote.editing import harm, lookalikes, making, methods, texts
+from trace_remote.editing import harm, lookalikes, methods, retries, texts
 from trace_remote.editing.texts import model_cache
-from trace_remote.engine.changes import product
+from trace_remote.engine.editing.changes import product
 
 DISTIL = "distilbert/distilgpt2"
 SETTINGS = {"layer": 1, "strength": 4, "tokens": 4000}
@@ -112,7 +112,7 @@ def test_requests_that_keep_doing_harm_are_left_out_of_a_batch(model, monkeypatc
 
 def test_the_history_gives_the_strength_that_was_used(model, monkeypatch):
     damages = iter([2.0])
-    monkeypatch.setattr(making, "damage", lambda model: next(damages, 1.0))
+    monkeypatch.setattr(retries, "damage", lambda model: next(damages, 1.0))
     edit = tr.edit(model, tr.EditRequest("{} is in the city of", "The Louvre", "Rome"), probe=False, **SETTINGS)
     assert edit.history[0]["strength"] == edit.requests[0]["strength"] == 2
 
@@ -184,7 +184,7 @@ def test_a_long_edit_goes_on_after_a_kill(small, optimised, method, step):
 
 
 def test_a_sweep_and_its_text_go_on_after_a_kill(small, optimised, monkeypatch):
-    monkeypatch.setattr("trace_remote.editing.sweep.read_edits", lambda name: tr.read_edits(name)[:2])
+    monkeypatch.setattr("trace_remote.editing.tuning.read_edits", lambda name: tr.read_edits(name)[:2])
     samples, sample = [], texts.sample_texts
     monkeypatch.setattr(texts, "sample_texts", lambda *args: samples.extend(args[3] * (args[4] > 5)) or sample(*args))
     options = {"tokens": 4000, "check": False}

@@ -7,7 +7,7 @@ import families
 import pytest
 
 import trace_remote as tr
-from trace_remote.engine import loading
+from trace_remote.api import loading
 
 
 @pytest.fixture

@@ -16,8 +16,9 @@ import xarray as xr
 from ndif_server import control
 
 import trace_remote as tr
+from trace_remote.backends.ndif import model as remote
+from trace_remote.backends.ndif import queue as jobs
 from trace_remote.cli import main
-from trace_remote.engine import jobs, remote
 
 GPT2 = "openai-community/gpt2"
 FACTS = [
@@ -122,7 +123,7 @@ def test_a_killed_client_collects_its_jobs(small_jobs, trained, tmp_path, new_jo
     model, facts = small_jobs
     noise = tr.Noise(std=0.4)
     script = (
-        "import trace_remote as tr, trace_remote.engine.remote as remote; remote.JOB_SECONDS = 1e-6;"
+        "import trace_remote as tr, trace_remote.backends.ndif.model as remote; remote.JOB_SECONDS = 1e-6;"
         f"model = tr.load('{GPT2}', remote=True);"
         f"tr.sever(model, tr.read_facts('builtin')[:6], noise=tr.Noise(std=0.4), store={str(tmp_path)!r})"
     )

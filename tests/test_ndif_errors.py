@@ -12,9 +12,10 @@ import xarray as xr
 import zstandard
 
 import trace_remote as tr
-from trace_remote.engine import failures, remote, server
+from trace_remote.backends.ndif import failures, server
+from trace_remote.backends.ndif import model as remote
 from trace_remote.engine.host import nothing
-from trace_remote.engine.texts import score_texts
+from trace_remote.engine.text.scoring import score_texts
 
 LATER = " Please try again later. Sorry for the inconvenience."
 PASSING = [

@@ -6,9 +6,9 @@ import xarray as xr
 from agreement import NOISE, close, own, traced
 
 import trace_remote as tr
-from trace_remote.engine.model import PATHS
+from trace_remote.data.fact import content_id
 from trace_remote.experiments.patching import Patching
-from trace_remote.facts.fact import content_id
+from trace_remote.models.model import PATHS
 
 FACT = tr.Fact("The capital of {} is", "Peru", "Lima")
 ENDS_WITH_SUBJECT = tr.Fact("The capital of {}", "Peru", "is")

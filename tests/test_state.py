@@ -329,7 +329,7 @@ def test_an_interrupt_inside_a_job_leaves_the_model_as_it_was(monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("trace_remote.engine.packed._run_mlp", interrupt)
+    monkeypatch.setattr("trace_remote.engine.patching.packed._run_mlp", interrupt)
     with pytest.raises(KeyboardInterrupt):
         clean_p(model)
     assert attributes(model.hf) == before
@@ -364,7 +364,7 @@ def test_a_training_job_keeps_its_draws_and_gets_all_the_facts(tiny_folder, tiny
 
 def test_one_switch_leaves_the_allocator_and_the_caches_alone(monkeypatch):
     monkeypatch.setenv("TRACE_REMOTE_TUNE_PROCESS", "0")
-    monkeypatch.setattr("trace_remote.engine.allocator.ctypes", None)
+    monkeypatch.setattr("trace_remote.backends.local.cpu.allocator.ctypes", None)
     model, before, during = load(), set(os.environ), set()
     tr.sever(model, FACT, noise=NOISE, progress=lambda *_: during.update(os.environ))
     assert during == before

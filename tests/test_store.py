@@ -18,7 +18,7 @@ import xarray as xr
 from tokenizers import normalizers
 
 import trace_remote as tr
-from trace_remote.engine import local
+from trace_remote.backends.local import model as local
 from trace_remote.store import run as run_module
 
 SAMPLES = Path(__file__).parent / "stores"

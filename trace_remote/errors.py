@@ -27,6 +27,11 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def is_out_of_memory(message: str) -> bool:
+    """By the message, since that is all that a CPU's allocator or a server gives."""
+    return any(sign in message.lower() for sign in ("out of memory", "outofmemory", "can't allocate", "memoryerror"))
+
+
 def require_known_format(version: int, newest: int, path: object) -> None:
     if version > newest:
         raise TraceError(

@@ -12,8 +12,8 @@ import xarray as xr
 from trace_remote.analysis.inputs import Results, dataset_of
 from trace_remote.analysis.intervals import by_model, each_model, summarise
 from trace_remote.analysis.words import stop_words
+from trace_remote.data.fact import find_whole
 from trace_remote.errors import TraceError
-from trace_remote.facts.fact import find_whole
 
 # A full stop after "St" or an initial, or inside a number, does not end a clause.
 _CLAUSE = regex.compile(r"[\W_]*(.*?)(?:[;!?\n。，]|,(?!\d)|(?<!\b\p{Lu}\p{Ll}?)\.(?!\d)|$)")

@@ -11,7 +11,7 @@ import xarray as xr
 
 from trace_remote.analysis.inputs import Results, dataset_of
 from trace_remote.analysis.intervals import by_model, interval, resampled_means
-from trace_remote.facts.corpus import read_corpus
+from trace_remote.data.corpus.sources import read_corpus
 
 IDF_PARAGRAPHS = 20_000
 SCORES = ("S", "ES", "EM", "PS", "PM", "NS", "NM", "GE", "RS", "exact", "exact_paraphrase")

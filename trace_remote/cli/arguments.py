@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any, NoReturn
 
+from trace_remote.cli.editor_options import add_editor_options
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -72,22 +74,6 @@ def _reading_options(parser: argparse.ArgumentParser, default: str = argparse.SU
     add("--skip-bad", action="store_true", help="name bad rows and go on without them")
 
 
-def _editor_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("editor").add_argument
-    add("--in", dest="edited_module", choices=["mlp", "attn"], help="whose output matrix to change (default: mlp)")
-    add("--layer", type=int, help="default: chosen by a short sweep, once for each model")
-    add("--strength", type=float, help="default: likewise")
-    add("--statistics", metavar="FILE", help="a corpus for the key statistics (default: the model's own text)")
-    add("--tokens", type=_count, help="how much of it (default: 8 for each dimension of a key)")
-    add("--key", choices=["fitted", "mean", "prompt"], help="ROME's variant (default: fitted)")
-    add("--no-check", dest="check", action="store_false", help="keep the first try, whatever it does")
-    add(
-        "--probe",
-        action=argparse.BooleanOptionalAction,
-        help="retry or refuse an edit that spreads to other subjects or loops (default: in edit, not in evaluate)",
-    )
-
-
 def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.ArgumentParser) -> None:
     edit.add_argument("prompt", nargs="?", default=None, metavar="PROMPT", help="{} may stand for the subject")
     edit.add_argument("--subject")
@@ -105,7 +91,7 @@ def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.Argument
     add("--corpus", metavar="FILE", help="paragraphs about the new objects, or wikipedia, for RS")
     add("--out", metavar="DIR", help="for the report (default: STORE/evaluation-report)")
     for parser in (edit, evaluate):
-        _editor_options(parser)
+        add_editor_options(parser)
 
 
 def _noise_options(parser: argparse.ArgumentParser) -> None:
@@ -203,6 +189,23 @@ def build_parser() -> argparse.ArgumentParser:
     for closer in (heads, edges, lens):
         closer.add_argument("--out", metavar="DIR", help="for the report (default: STORE/COMMAND-report)")
 
+    for sweeping in (restore, sever, heads):
+        add = sweeping.add_argument_group("what is measured").add_argument
+        add(
+            "--corruption",
+            choices=["noise", "swap"],
+            help="add noise to the subject (the default), or swap it for others of its relation in the file",
+        )
+        add(
+            "--score",
+            choices=["probability", "log_probability", "logit_difference"],
+            help="what to read about the object (default: probability)",
+        )
+        add(
+            "--direction",
+            choices=["denoise", "noise"],
+            help="write clean values into the corrupted run (denoise, the default), or the reverse",
+        )
     for noisy in (study, trace, restore, sever, heads):
         _noise_options(noisy)
     for loading in (*runs, trace, edit, evaluate, consistency, check):

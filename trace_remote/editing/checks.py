@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trace_remote.data.bundled import neutral_text
+from trace_remote.data.fact import content_id
 from trace_remote.editing.texts import remembered
-from trace_remote.engine.texts import score_texts
+from trace_remote.engine.text.scoring import score_texts
 from trace_remote.experiments.answers import continuation, replies
-from trace_remote.facts.bundled import neutral_text
-from trace_remote.facts.fact import content_id
 
 if TYPE_CHECKING:
-    from trace_remote.engine.model import Model
-    from trace_remote.facts.request import EditRequest
+    from trace_remote.data.request import EditRequest
+    from trace_remote.models.model import Model
 
 MOST_DAMAGE = 1.25
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trace_remote.engine.sampling import Sample, sample_texts
+from trace_remote.engine.text.generation import Sample, sample_texts
 from trace_remote.experiments.experiment import Measurement
 
 if TYPE_CHECKING:
-    from trace_remote.engine.model import Model
+    from trace_remote.models.model import Model
     from trace_remote.store.schema import Record
 
 ANSWER_TOKENS = 8

@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trace_remote.editing import files
-from trace_remote.editing.base import Base
-from trace_remote.editing.checkpoints import export, require_exportable
-from trace_remote.engine.changes import Changes, combine
+from trace_remote.editing.export import export, require_exportable
+from trace_remote.editing.origin import Origin
+from trace_remote.engine.editing.changes import Changes, combine
+from trace_remote.engine.matrices import matrix_shape
 from trace_remote.errors import TraceError
 from trace_remote.experiments.experiment import loaded
 from trace_remote.models.adapters import plain_name
-from trace_remote.models.matrices import matrix_shape
 from trace_remote.writing import require_writable
 
 if TYPE_CHECKING:
-    from trace_remote.engine.model import Model
+    from trace_remote.models.model import Model
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Edit:
 
     changes: Changes = field(repr=False)
     """By module: the factors whose product, (out, in), is added to its matrix."""
-    base: Base
+    base: Origin
     history: list[dict[str, Any]] = field(repr=False)
     """For each edit that went into it: its settings, `requests` and `damage`, the ratio of perplexities."""
 
@@ -73,7 +73,7 @@ class Edit:
         with model.steady():
             if self.label in model.edits:
                 raise TraceError(f"{self.label} is already applied to {model.base_name}: undo it first.")
-            if difference := self.base.difference(Base.of(model)) or self._misfit(model):
+            if difference := self.base.difference(Origin.of(model)) or self._misfit(model):
                 revision = f" at revision {self.base.revision}" if self.base.revision else ""
                 raise TraceError(
                     f"{self.label} was made for {self.base.name}{revision}, and {model.name} is another model: "

@@ -7,17 +7,17 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from trace_remote.data.corpus.sources import read_corpus
 from trace_remote.editing.methods import METHODS, Method
 from trace_remote.editing.statistics import MOST_TOKENS, Statistics
-from trace_remote.editing.sweep import tuned
+from trace_remote.editing.tuning import tuned
 from trace_remote.errors import TraceError
-from trace_remote.facts.corpus import read_corpus
 from trace_remote.progress import Progress, no_progress
-from trace_remote.settings import plain_numbers, require_choice, require_count
 from trace_remote.store.schema import UPDATES
+from trace_remote.validation import plain_numbers, require_choice, require_count
 
 if TYPE_CHECKING:
-    from trace_remote.engine.model import Model
+    from trace_remote.models.model import Model
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trace_remote.editing.making import Outcome, make
+from trace_remote.data.fact import content_id
+from trace_remote.editing.retries import Outcome, make
 from trace_remote.editing.scoring import questions, require_encodable, require_finite, score_requests
-from trace_remote.engine.sampling import Sample, sample_texts
+from trace_remote.engine.text.generation import Sample, sample_texts
 from trace_remote.experiments.experiment import Measurement
-from trace_remote.facts.fact import content_id
 
 if TYPE_CHECKING:
+    from trace_remote.data.request import EditRequest
     from trace_remote.editing.editor import Editor
     from trace_remote.editing.methods import Method
-    from trace_remote.engine.model import Model
-    from trace_remote.facts.request import EditRequest
+    from trace_remote.models.model import Model
     from trace_remote.store.schema import Record
 
 TEXT_TOKENS = 100

@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
-from trace_remote.editing.base import Base
-from trace_remote.engine.changes import Changes
+from trace_remote.editing.origin import Origin
+from trace_remote.engine.editing.changes import Changes
 from trace_remote.errors import TraceError, first_line, require_known_format
 from trace_remote.writing import replacing
 
@@ -20,7 +20,7 @@ FORMAT = "trace-remote edit"
 FORMAT_VERSION = 1
 
 
-def write(path: Path, changes: Changes, base: Base, history: list[dict[str, Any]]) -> Path:
+def write(path: Path, changes: Changes, base: Origin, history: list[dict[str, Any]]) -> Path:
     require_replaceable(path)
     tensors = named_factors(changes)
     tensors["sketch"] = torch.stack(list(base.sketch.values()))
@@ -60,7 +60,7 @@ def require_replaceable(path: Path) -> None:
         raise TraceError(f"{path} exists and is not an edit file: name another, so that it is not lost.") from None
 
 
-def read(path: Path) -> tuple[Changes, Base, list[dict[str, Any]]]:
+def read(path: Path) -> tuple[Changes, Origin, list[dict[str, Any]]]:
     metadata = _metadata(path)
     try:
         require_known_format(int(metadata["format_version"]), FORMAT_VERSION, path)
@@ -82,11 +82,13 @@ def _metadata(path: Path) -> dict[str, str]:
     return metadata
 
 
-def _content(metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> tuple[Changes, Base, list[dict[str, Any]]]:
+def _content(
+    metadata: dict[str, str], tensors: dict[str, torch.Tensor]
+) -> tuple[Changes, Origin, list[dict[str, Any]]]:
     if _checksum(tensors) != metadata["checksum"]:
         raise ValueError("the tensors have changed")
     values = dict(zip(json.loads(metadata["sketched"]), tensors.pop("sketch"), strict=True))
-    base = Base(metadata["base_model"], metadata["base_revision"], metadata["base_dtype"], values)
+    base = Origin(metadata["base_model"], metadata["base_revision"], metadata["base_dtype"], values)
     return changes_in(tensors), base, json.loads(metadata["history"])
 
 

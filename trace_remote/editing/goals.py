@@ -7,26 +7,26 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from trace_remote.data.bundled import noise_subjects
 from trace_remote.editing.lookalikes import guards
-from trace_remote.engine.keys import Reading, read_site
+from trace_remote.engine.editing.keys import Reading, read_site
 from trace_remote.errors import TraceError
 from trace_remote.experiments.answers import continuation, replies
 from trace_remote.experiments.experiment import encode
-from trace_remote.facts.bundled import noise_subjects
 
 if TYPE_CHECKING:
-    from trace_remote.engine.changes import Site
-    from trace_remote.engine.descent import Goal
-    from trace_remote.engine.model import Model
-    from trace_remote.engine.rerun import Row
-    from trace_remote.facts.request import EditRequest
+    from trace_remote.data.request import EditRequest
+    from trace_remote.engine.editing.changes import Site
+    from trace_remote.engine.editing.descent import Goal
+    from trace_remote.engine.editing.rerun import ShiftedText
+    from trace_remote.models.model import Model
 
 
 def goal_of(model: Model, request: EditRequest, prefixes: Sequence[str]) -> Goal:
     """Its first row is the bare prompt; each row is shifted from the last subject token on."""
     bare = encode(model, request)
     start, end = request.subject_span
-    rows: list[Row] = []
+    rows: list[ShiftedText] = []
     for prefix in ("", *prefixes):
         if len(model.tokens.plain(prefix)) + len(bare.prompt) + len(bare.object) + 2 < model.tokens.limit or not prefix:
             shift = len(prefix)
@@ -44,7 +44,9 @@ def goal_of(model: Model, request: EditRequest, prefixes: Sequence[str]) -> Goal
             )
     essence = f"{request.subject} is a"
     anchor = model.tokens.encode(essence, len(essence), (0, len(request.subject)))
-    anchors: list[Row] = [{"ids": anchor.prompt, "opening": rows[0]["opening"], "at": anchor.subject_last, "reads": 1}]
+    anchors: list[ShiftedText] = [
+        {"ids": anchor.prompt, "opening": rows[0]["opening"], "at": anchor.subject_last, "reads": 1}
+    ]
     return {
         "rows": rows,
         "target": bare.object,

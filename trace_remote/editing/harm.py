@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import regex
 
+from trace_remote.data.fact import find_whole
 from trace_remote.editing.lookalikes import NEIGHBOUR, probes
-from trace_remote.engine.sampling import Sample, sample_texts
+from trace_remote.engine.text.generation import Sample, sample_texts
 from trace_remote.errors import TraceError
 from trace_remote.experiments.answers import Reply, continuation, replies
-from trace_remote.facts.fact import find_whole
 
 if TYPE_CHECKING:
-    from trace_remote.engine.changes import Changes
-    from trace_remote.engine.model import Model
-    from trace_remote.engine.texts import Continuation
-    from trace_remote.facts.request import EditRequest
+    from trace_remote.data.request import EditRequest
+    from trace_remote.engine.editing.changes import Changes
+    from trace_remote.engine.text.scoring import Continuation
+    from trace_remote.models.model import Model
 
 STRAYS = 1
 MOST_NEIGHBOURS = 3

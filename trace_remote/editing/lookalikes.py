@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from trace_remote.data.bundled import noise_subjects
+from trace_remote.data.fact import Fact, find_whole
 from trace_remote.errors import TraceError
-from trace_remote.facts.bundled import noise_subjects
-from trace_remote.facts.fact import Fact, find_whole
 
 if TYPE_CHECKING:
-    from trace_remote.facts.request import EditRequest
+    from trace_remote.data.request import EditRequest
 
 LOOK_ALIKE, OTHER, NEIGHBOUR = "look-alike", "other subject", "neighbour"
 _ARTICLES = ("the", "a", "an")

@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import torch
 
+from trace_remote.data.fact import content_id
 from trace_remote.editing.goals import bare_goal, goal_of, guarded, past_position_zero, read_goals, with_ending
 from trace_remote.editing.journal import Journal, Step
 from trace_remote.editing.texts import prefixes
-from trace_remote.engine.changes import Changes, Site, combine, projection_path
-from trace_remote.engine.descent import Descent, Goal, find_shifts, fine_tune
-from trace_remote.engine.keys import read_site
-from trace_remote.facts.fact import content_id
-from trace_remote.models.matrices import matrix_shape
+from trace_remote.engine.editing.changes import Changes, Site, combine, projection_path
+from trace_remote.engine.editing.descent import Descent, Goal, find_shifts, fine_tune
+from trace_remote.engine.editing.keys import read_site
+from trace_remote.engine.matrices import matrix_shape
 from trace_remote.progress import Progress, no_progress
 
 if TYPE_CHECKING:
+    from trace_remote.data.request import EditRequest
     from trace_remote.editing.statistics import Statistics
-    from trace_remote.engine.model import Model
-    from trace_remote.facts.request import EditRequest
+    from trace_remote.models.model import Model
 
 
 @dataclass(frozen=True)

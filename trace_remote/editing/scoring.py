@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trace_remote.engine.texts import Continuation
+from trace_remote.engine.text.scoring import Continuation
 from trace_remote.errors import TraceError
 from trace_remote.experiments.answers import continuation, replies
 
 if TYPE_CHECKING:
-    from trace_remote.engine.model import Model
-    from trace_remote.facts.request import EditRequest
+    from trace_remote.data.request import EditRequest
+    from trace_remote.models.model import Model
     from trace_remote.store.schema import Record
 
 

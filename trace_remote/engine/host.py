@@ -1,4 +1,4 @@
-"""What a job can learn about the server that it runs on. See `job.py` for what such code may do."""
+"""What a job can learn about the server that it runs on."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 import nnsight
 import torch
 
-from trace_remote.engine.rates import matrix_rate
-from trace_remote.models.sites import module_at
+from trace_remote.engine.matrix_rate import matrix_rate
+from trace_remote.engine.sites import module_at
 
 
 def with_host(model: Any, embedding: str, function: Callable[..., Any], *args: Any) -> tuple[dict[str, Any], Any]:

@@ -1,7 +1,4 @@
-"""Choose the fastest path that gives this model's own numbers, by trying each against a run with no shortcut.
-
-Runs on NDIF too: see `job.py` for what that allows.
-"""
+"""Choose the fastest path that gives this model's own numbers, by trying each against a run with no shortcut."""
 
 from __future__ import annotations
 
@@ -11,22 +8,21 @@ import nnsight
 import numpy as np
 import torch
 
-from trace_remote.engine.base import run_base
-from trace_remote.engine.branches import first_slot, tabulate, take
-from trace_remote.engine.budget import is_out_of_memory
-from trace_remote.engine.job import final_states
-from trace_remote.engine.packed import run_packed
-from trace_remote.engine.readout import read_out
-from trace_remote.engine.schedule import schedule
-from trace_remote.engine.texts import score_texts
-from trace_remote.errors import first_line
-from trace_remote.models.layout import check_silence, find_layout
+from trace_remote.engine.layout import check_silence, find_layout
+from trace_remote.engine.patching.base_runs import run_base
+from trace_remote.engine.patching.branches import first_slot, tabulate, take
+from trace_remote.engine.patching.cases import final_states
+from trace_remote.engine.patching.packed import run_packed
+from trace_remote.engine.patching.readout import read_out
+from trace_remote.engine.patching.schedule import schedule
+from trace_remote.engine.text.scoring import score_texts
+from trace_remote.errors import first_line, is_out_of_memory
 
 if TYPE_CHECKING:
-    from trace_remote.engine.base import Base
-    from trace_remote.engine.branches import Branch, Case, Path, Table
-    from trace_remote.engine.job import Budget
-    from trace_remote.models.layout import Layout
+    from trace_remote.engine.layout import Layout
+    from trace_remote.engine.patching.base_runs import BaseRuns
+    from trace_remote.engine.patching.branches import Case, Strategy, Table, WireBranch
+    from trace_remote.engine.patching.cases import Budget
     from trace_remote.models.structure import Structure
 
 OUT_OF_MEMORY = "there is no memory left to run it in"
@@ -38,12 +34,12 @@ _BUDGET: Budget = {"base": 0, "block": 0, "head": 0, "row": GAP, "narrow_below":
 
 class Verdict(TypedDict):
     layout: Layout
-    path: Path
+    path: Strategy
     reason: str
     """Why the path is not "packed"."""
 
 
-def examine(model: Any, structure: Structure, ids: list[int], paths: list[Path], window: int) -> Verdict | str:
+def examine(model: Any, structure: Structure, ids: list[int], paths: list[Strategy], window: int) -> Verdict | str:
     """The layout and the first of `paths` that is right, or the reason why the model can't be traced."""
     with torch.no_grad():
         try:
@@ -69,7 +65,7 @@ def lets_through(model: Any, layout: Layout, ids: list[int]) -> bool:
     return not problems
 
 
-def _choose_path(model: Any, layout: Layout, ids: list[int], paths: list[Path], gap: int) -> Verdict | str:
+def _choose_path(model: Any, layout: Layout, ids: list[int], paths: list[Strategy], gap: int) -> Verdict | str:
     layers = len(layout["hidden"])
     cases = [_trial(ids, layers)]
     table, _ = tabulate(cases, layers)
@@ -95,7 +91,7 @@ def _choose_path(model: Any, layout: Layout, ids: list[int], paths: list[Path], 
 def _trial(ids: list[int], layers: int) -> Case:
     """Patches strong enough to show in any precision, born early and late, after a context."""
     last = len(ids) - 1
-    branches: list[Branch] = [("clean", ())]
+    branches: list[WireBranch] = [("clean", ())]
     for module, position, first in (("attn", 2, 0), ("mlp", last - 1, 0), ("mlp", last, layers // 2)):
         branches.append(("clean", ((module, position, first, layers, "zero"),)))
     branches.append(("clean", (("attn", last, layers - 1, layers, "zero"),)))
@@ -110,7 +106,7 @@ def _trial(ids: list[int], layers: int) -> Case:
     }
 
 
-def _try_path(model: Any, layout: Layout, path: Path, cases: list[Case], table: Table, gap: int) -> torch.Tensor:
+def _try_path(model: Any, layout: Layout, path: Strategy, cases: list[Case], table: Table, gap: int) -> torch.Tensor:
     base = run_base(model, layout, cases, table, attn_inputs=path == "packed")
     layers, rows = len(layout["hidden"]), np.arange(len(table["case"]))
     if not path.startswith("packed"):
@@ -131,7 +127,7 @@ def _try_path(model: Any, layout: Layout, path: Path, cases: list[Case], table: 
     return run_packed(model, layout, base, steps, narrow_below=float(path == "packed"))[0]
 
 
-def _head_is_reachable(model: Any, layout: Layout, ids: list[int], base: Base) -> bool:
+def _head_is_reachable(model: Any, layout: Layout, ids: list[int], base: BaseRuns) -> bool:
     with model.trace(input_ids=torch.tensor([ids]), use_cache=False):
         expected = nnsight.save(model.output.logits[0].float().log_softmax(1).max(1, keepdim=True))
     found, _ = read_out(model, layout, base["hidden"][-1][: len(ids)], expected.indices, 0)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import regex
 
-from trace_remote.engine.texts import Continuation, score_texts
+from trace_remote.data.fact import find_whole, join
+from trace_remote.engine.text.scoring import Continuation, score_texts
 from trace_remote.errors import TraceError
-from trace_remote.facts.fact import find_whole, join
 
 if TYPE_CHECKING:
-    from trace_remote.engine.model import Model
+    from trace_remote.models.model import Model
 
 MOST_LOOKS = 4
 """A character can take four tokens."""

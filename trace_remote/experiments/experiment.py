@@ -13,9 +13,10 @@ import numpy as np
 from trace_remote.errors import TraceError
 
 if TYPE_CHECKING:
-    from trace_remote.engine.branches import Answer, Branch, Case
-    from trace_remote.engine.model import Model
-    from trace_remote.facts.fact import Fact
+    from trace_remote.data.fact import Fact
+    from trace_remote.engine.patching.branches import Answer, Case
+    from trace_remote.engine.patching.branches import WireBranch as Branch
+    from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
     from trace_remote.store.schema import Dims, Record
 
@@ -43,6 +44,10 @@ class Measurement(ABC):
     def labels(self) -> dict[str, list[str]]:
         """For those of its dimensions that are not numbered."""
         return {}
+
+    def schema(self, model: Model, example: Encoding | None) -> tuple[Dims, dict[str, list[Any]]]:
+        """Its variables' dimensions, and the labels of those that have any."""
+        return self.dims, self.labels()
 
     def model_label(self, model: Model) -> str:
         return model.name

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from trace_remote.experiments.corruptions import DEFAULT_NOISE, Noise, as_noise
 from trace_remote.experiments.experiment import (
     CLEAN,
     CORRUPTED,
@@ -14,14 +15,14 @@ from trace_remote.experiments.experiment import (
     require_attention,
     scoring_case,
 )
-from trace_remote.experiments.noise import DEFAULT_NOISE, Noise, as_noise
-from trace_remote.settings import plain_numbers, require_choice, require_count
+from trace_remote.validation import plain_numbers, require_choice, require_count
 from trace_remote.windows import window_at
 
 if TYPE_CHECKING:
-    from trace_remote.engine.branches import Answer, Branch, Case
-    from trace_remote.engine.model import Model
-    from trace_remote.facts.fact import Fact
+    from trace_remote.data.fact import Fact
+    from trace_remote.engine.patching.branches import Answer, Case
+    from trace_remote.engine.patching.branches import WireBranch as Branch
+    from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
     from trace_remote.store.schema import Record
 

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from trace_remote.errors import TraceError
 from trace_remote.experiments.experiment import Experiment, scoring_case, top_tokens
-from trace_remote.settings import plain_numbers, require_count
 from trace_remote.store.schema import UPDATES
+from trace_remote.validation import plain_numbers, require_count
 
 if TYPE_CHECKING:
-    from trace_remote.engine.branches import Answer, Branch, Case
-    from trace_remote.engine.model import Model
-    from trace_remote.facts.fact import Fact
+    from trace_remote.data.fact import Fact
+    from trace_remote.engine.patching.branches import Answer, Case
+    from trace_remote.engine.patching.branches import WireBranch as Branch
+    from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
     from trace_remote.store.schema import Record
 

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trace_remote.engine.causality import why_idle
+from trace_remote.data.fact import content_id
 from trace_remote.errors import TraceError
+from trace_remote.experiments.causality import why_idle
+from trace_remote.experiments.corruptions import Noise
 from trace_remote.experiments.experiment import (
     CLEAN,
     CORRUPTED,
@@ -22,19 +24,17 @@ from trace_remote.experiments.experiment import (
     require_attention,
     scoring_case,
 )
-from trace_remote.experiments.noise import Noise
-from trace_remote.facts.fact import content_id
-from trace_remote.settings import require_choice, require_count
 from trace_remote.store.schema import MODULES
+from trace_remote.validation import require_choice, require_count
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     import xarray as xr
 
-    from trace_remote.engine import branches as engine
-    from trace_remote.engine.model import Model
-    from trace_remote.facts.fact import Fact
+    from trace_remote.data.fact import Fact
+    from trace_remote.engine.patching import branches as engine
+    from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
     from trace_remote.store.schema import Record
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trace_remote.data.fact import Fact, find_whole
 from trace_remote.errors import TraceError
 from trace_remote.experiments.experiment import Measurement, encode
-from trace_remote.facts.fact import Fact, find_whole
 
 if TYPE_CHECKING:
-    from trace_remote.engine.model import Model
+    from trace_remote.models.model import Model
     from trace_remote.store.schema import Record
 
 RULE = "recalled, to the word's end"

@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trace_remote.data.fact import SLOT, Fact, content_id, join
 from trace_remote.errors import TraceError
+from trace_remote.experiments.corruptions import DEFAULT_NOISE, Noise, as_noise
 from trace_remote.experiments.experiment import CLEAN, CORRUPTED, Experiment, scoring_case
-from trace_remote.experiments.noise import DEFAULT_NOISE, Noise, as_noise
 from trace_remote.experiments.severing import severed_branch
-from trace_remote.facts.fact import SLOT, Fact, content_id, join
 from trace_remote.models.tokens import Encoding
 from trace_remote.store.schema import UPDATES
 from trace_remote.windows import FIFTH, early_layers, window_at
 
 if TYPE_CHECKING:
-    from trace_remote.engine.branches import Answer, Branch, Case
-    from trace_remote.engine.model import Model
+    from trace_remote.engine.patching.branches import Answer, Case
+    from trace_remote.engine.patching.branches import WireBranch as Branch
+    from trace_remote.models.model import Model
     from trace_remote.store.schema import Record
 
 SCORES = {"p": "probability", "log_p": "log_probability", "margin": "logit_difference"}

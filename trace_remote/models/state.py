@@ -16,9 +16,9 @@ from torch import nn
 
 from trace_remote.errors import TraceError, first_line
 from trace_remote.models import adapters
+from trace_remote.models.checkpoint import quantization_of
 from trace_remote.models.foreign import foreign_code, values_read
 from trace_remote.models.identity import PLAIN, adapter_fingerprint, fingerprint
-from trace_remote.models.loading import quantization_of
 from trace_remote.witness import Witness
 
 _BOOKKEEPING = ("training", "gradient_checkpointing", "name_or_path", "max_seq_len_cached")

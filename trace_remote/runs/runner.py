@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import xarray as xr
 
+from trace_remote.data.fact import Fact
 from trace_remote.errors import TraceError
 from trace_remote.experiments.experiment import Measurement, encode
-from trace_remote.facts.fact import Fact
 from trace_remote.progress import Progress
 from trace_remote.store.catalog import Store
 from trace_remote.store.files import stored_in
@@ -24,7 +24,7 @@ from trace_remote.store.run import Run
 from trace_remote.store.schema import Record, assemble, join_facts
 
 if TYPE_CHECKING:
-    from trace_remote.engine.model import Model
+    from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
 
 StorePath: TypeAlias = str | os.PathLike | None
@@ -50,6 +50,7 @@ class Runner:
         self.model = model
         self.experiment = experiment
         self.settings = {**model.identity(), **experiment.settings()}
+        self._example: Encoding | None = None
         self.label = experiment.model_label(model)
         self.run = None if store is None else self._own_run(Path(store))
 
@@ -86,6 +87,7 @@ class Runner:
         encodings = {label: encode(self.model, fact) for label, fact in facts.items()}
         if not encodings:
             return
+        self._example = next(iter(encodings.values()))
         journal = self.run.folder if self.run else None
         for records in self.experiment.records(self.model, facts, self._prepared, journal):
             yield {label: self.describe(facts[label], encodings[label]) | record for label, record in records.items()}
@@ -119,7 +121,8 @@ class Runner:
             name: json.dumps(value) if isinstance(value, bool | list) else value for name, value in metadata.items()
         }
         model = {"model": self.label, "n_layers": self.model.layers, "metadata": json.dumps(metadata)}
-        return assemble(records, self.experiment.dims, model, attrs, self.experiment.labels())
+        dims, labels = self.experiment.schema(self.model, self._example)
+        return assemble(records, dims, model, attrs, labels)
 
     def begin(self) -> set[str]:
         """The ids of the facts that are stored."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from trace_remote.errors import TraceError
 from trace_remote.store import files
 from trace_remote.store.choosing import NONE, choose, without_superseded
-from trace_remote.store.exported import exported_runs
+from trace_remote.store.export_reader import exported_runs
 from trace_remote.store.finding import Wanted
 from trace_remote.store.run import Run
 
@@ -98,7 +98,7 @@ class Store(Mapping[str, "xr.Dataset"]):
 
     def export(self, path: str | os.PathLike, *, experiments: Collection[str] = (), overwrite: bool = False) -> Path:
         """Write every run in view, or those of some experiments, as one .csv or .nc file. `open_store` opens .nc."""
-        from trace_remote.store.export import export
+        from trace_remote.store.export_writer import export
 
         experiments = [experiments] if isinstance(experiments, str) else experiments
         if unknown := sorted(set(experiments) - set(self)):

@@ -1,0 +1,40 @@
+"""A fact from a prompt alone."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from trace_remote.api.arguments import public
+from trace_remote.data.fact import Fact
+from trace_remote.engine.text.scoring import score_texts
+from trace_remote.errors import TraceError
+from trace_remote.experiments.answers import replies
+from trace_remote.experiments.experiment import encode
+
+if TYPE_CHECKING:
+    from trace_remote.models.model import Model
+
+MOST_TOKENS = 8
+
+
+@public
+def own_answer(model: Model, prompt: str, subject: str) -> Fact:
+    """The fact whose object is the next word that the model says."""
+    probe = Fact(prompt, subject, "x")
+    given = model.tokens.encode(probe.prompt, len(probe.prompt), probe.subject_span).prompt
+    answer: list[int] = []
+    text = ""
+    with model.steady():
+        for _ in range(min(MOST_TOKENS, model.tokens.limit - len(given))):
+            ((_, likeliest),) = model.compute(score_texts, [(given + answer, [0])])
+            answer += likeliest
+            text = model.tokenizer.decode(answer)
+            if text.strip() and "\ufffd" not in text and replies(model, [(given, answer)])[0].is_answer:
+                fact = Fact(probe.prompt, subject, text, subject_at=probe.subject_at)
+                if encode(model, fact).object == answer:
+                    return fact
+                break
+    raise TraceError(
+        f"{model.name} goes on with {text!r}, which is not a next word: name the object to trace (--object), or "
+        "end the prompt just before it."
+    )

@@ -1,0 +1,44 @@
+"""Size the engine's passes to the processor's caches or to the GPU's free memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from trace_remote.engine.layout import Layout
+    from trace_remote.engine.patching.cases import Budget
+
+CPU_WORKING_BYTES = 2**30
+"""On a CPU more memory buys no speed."""
+
+
+def fit_budget(
+    layout: Layout, free_bytes: float, large_passes: bool, halvings: int = 0, sandboxed: bool = False
+) -> Budget:
+    """`large_passes` is for a GPU, which small ones leave idle, and for weights that each pass must fetch.
+
+    `halvings` is how often memory has run out.
+    """
+    state = layout["width"] * getattr(torch, layout["dtype"]).itemsize
+    # A block holds some forty states' worth of values for each token; a base run keeps three for each layer,
+    # and `run_job` allows for the rest.
+    block = free_bytes * 0.4 / (40 * state)
+    base = min(block, free_bytes * 0.25 / (3 * len(layout["hidden"]) * state))
+    head = free_bytes * 0.15 / (6 * layout["vocabulary"])
+    if large_passes:
+        most_recorded, most, most_scored = 131072, 131072, 8192
+    elif sandboxed:
+        most_recorded, most, most_scored = 1400, 1400, 150
+    else:
+        most_recorded, most, most_scored = 1400, 4200, 350
+    # A sandbox copies every token in and out, context included, and narrowing the MLP takes two more copies.
+    return {
+        "base": int(min(base, most_recorded)) >> halvings,
+        "block": int(min(block, most)) >> halvings,
+        "head": (int(min(head, most_scored)) >> halvings) + 1,
+        "row": 128 if large_passes or sandboxed else 32,
+        "narrow_below": 0.85 if sandboxed else 0.97,
+        "narrow_attention": not (large_passes or sandboxed),
+    }

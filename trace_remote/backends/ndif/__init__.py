@@ -1,0 +1,1 @@
+"""A model on an NDIF server."""

@@ -1,0 +1,1 @@
+"""Facts and edit requests from files and tables."""

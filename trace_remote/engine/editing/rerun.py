@@ -1,0 +1,174 @@
+"""Run the same texts again and again while one site's output is being optimised.
+
+Nothing below the site changes from one run to the next, nor anything before the first shifted token. So the lower
+blocks run once, and the earlier tokens are kept as keys and values. Needs gradients: on NDIF, a trusted job.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import nnsight
+import numpy as np
+import torch
+
+from trace_remote.engine.editing.changes import apply_change, apply_changes, projection_path, skip_above
+from trace_remote.engine.patching.narrow import run_narrowly
+from trace_remote.engine.sites import (
+    cache_in,
+    module_at,
+    skip_blocks,
+    skip_head,
+    tensor_of,
+    with_tensor,
+)
+from trace_remote.engine.text.scoring import padded
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from trace_remote.engine.editing.changes import Site
+    from trace_remote.engine.layout import Layout
+
+    Shift = Callable[[torch.Tensor], torch.Tensor]
+    """From the site's keys (row, token, in), starting at each row's `at`, to what is added to its values."""
+    Past = tuple[dict[str, Any], torch.Tensor]
+    """A cache of earlier tokens' keys and values, and its mask (row, token)."""
+
+
+class ShiftedText(TypedDict):
+    ids: list[int]
+    opening: int
+    """How many of them other requests begin with too."""
+    at: int
+    """The first position that may be shifted."""
+    reads: int
+    """How many of the last positions are read."""
+
+
+def rerunner(
+    model: Any, layout: Layout, site: Site, rows: list[ShiftedText], memo: dict[Any, Any]
+) -> Callable[[Shift], torch.Tensor]:
+    """A function from a shift to the log-probabilities (read, vocabulary) that the rows then give.
+
+    `memo` keeps the openings' keys and values for the next call, and must be emptied when the model changes.
+    """
+    cuts = [row["at"] if layout["cache"] else 0 for row in rows]
+    ids = padded([row["ids"][cut:] for row, cut in zip(rows, cuts, strict=True)])
+    # Without a cache a row starts before its `at`, so it is turned round for `shift`.
+    tokens, by_row = torch.arange(ids.shape[1]), torch.arange(len(rows))[:, None]
+    turn = torch.tensor([row["at"] - cut for row, cut in zip(rows, cuts, strict=True)])[:, None]
+    ends = [len(row["ids"]) - cut for row, cut in zip(rows, cuts, strict=True)]
+    reads = torch.tensor(
+        [
+            index * len(tokens) + read
+            for index, end in enumerate(ends)
+            for read in range(end - rows[index]["reads"], end)
+        ]
+    )
+    past = _past(model, layout, rows, memo) if max(cuts) else None
+
+    def trace() -> Any:
+        return model.trace(**_arguments(past, ids, torch.ones_like(ids)))
+
+    with torch.no_grad(), trace():
+        fixed = nnsight.save(_before_site(model, layout, site))
+    below, attention, keys, values = fixed
+    turned_keys = keys.reshape(*ids.shape, -1).float()[by_row, (tokens + turn) % len(tokens)]
+    last, is_read = (len(layout["hidden"]) - 1, "mlp"), np.isin(np.arange(ids.numel()), reads.numpy())
+
+    def intervene(shifted: torch.Tensor) -> torch.Tensor:
+        skip_blocks(model, layout, range(site[0]), _copy(below))
+        if site[1] == "mlp":
+            module_at(model, layout["attn"][site[0]]).skip(_copy(attention))
+        module_at(model, projection_path(layout, site)).skip(shifted)
+        after = (site[0], "mlp") if site[1] == "attn" else (site[0] + 1, "")
+        if layout["narrows"] and site < last:
+            apply_changes(model, layout, after, last)
+            run_narrowly(model, layout, (layout["mlp_entry"][-1], layout["mlp"][-1]), is_read, last)
+        else:
+            apply_changes(model, layout, after)
+        head = module_at(model, layout["head"])
+        head.input = head.input.flatten(0, 1)[reads][None]
+        return model.output.logits[0].float().log_softmax(1)
+
+    def rerun(shift: Shift) -> torch.Tensor:
+        added = shift(turned_keys)[by_row, (tokens - turn) % len(tokens)].to(values.device)
+        added = added * (tokens >= turn).to(values.device)[..., None]
+        with trace():
+            log_p = nnsight.save(intervene((values + added.view_as(values)).to(values.dtype)))
+        return log_p
+
+    return rerun
+
+
+def _before_site(model: Any, layout: Layout, site: Site) -> tuple[torch.Tensor, Any, torch.Tensor, torch.Tensor]:
+    """The input of the site's block, its attention's output if that comes first, and the site's keys and values."""
+    layer = site[0]
+    apply_changes(model, layout, stop=(layer, ""))
+    hidden = module_at(model, layout["hidden"][layer]).input.clone()
+    apply_changes(model, layout, (layer, ""), site)
+    attention = _copy(module_at(model, layout["attn"][layer]).output) if site[1] == "mlp" else None
+    projection = module_at(model, projection_path(layout, site))
+    keys = projection.input
+    apply_change(model, layout, site)
+    values = projection.output.clone()
+    skip_above(model, layout, layer, hidden)
+    return hidden, attention, keys, values
+
+
+def _copy(output: Any) -> Any:
+    """Some blocks add to a module's output in place."""
+    return with_tensor(output, tensor_of(output).clone())
+
+
+def _past(model: Any, layout: Layout, rows: list[ShiftedText], memo: dict[Any, Any]) -> Past | None:
+    """Every row's tokens before its `at`: first the distinct openings, then the rest."""
+    # Padding between the two would count towards a sliding window.
+    splits = [0 if layout["window"] else min(row["opening"], row["at"]) for row in rows]
+    own = [tuple(row["ids"][:split]) for row, split in zip(rows, splits, strict=True)]
+    openings, past = tuple(sorted(set(own))), None
+    if max(splits):
+        if openings not in memo:
+            memo.clear()
+            memo[openings] = _extended(model, layout, None, openings)
+        order = torch.tensor([openings.index(opening) for opening in own])
+        past = _fork(memo[openings][0]), memo[openings][1][order]
+        for cache in past[0].values():
+            cache.reorder_cache(order)
+    rest = [row["ids"][split : row["at"]] for row, split in zip(rows, splits, strict=True)]
+    return _extended(model, layout, past, rest) if any(rest) else past
+
+
+def _extended(model: Any, layout: Layout, past: Past | None, texts: Sequence[Sequence[int]]) -> Past:
+    ids, mask = (padded(rows).flip(1) for rows in ([text[::-1] for text in texts], [[1] * len(text) for text in texts]))
+    arguments = _arguments(past, ids, mask) if past else _placed(ids, mask)
+    with torch.no_grad(), model.trace(**arguments):
+        cache = nnsight.save(_cache(model, layout))
+    return cache, arguments["attention_mask"]
+
+
+def _arguments(past: Past | None, ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
+    if past is None:
+        return {"input_ids": ids, "use_cache": False}
+    return {**_placed(ids, torch.cat([past[1], mask], 1)), **_fork(past[0])}
+
+
+def _placed(ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
+    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "use_cache": True}
+
+
+def _cache(model: Any, layout: Layout) -> Any:
+    apply_changes(model, layout)
+    skip_head(model, layout)
+    return cache_in(model.output)
+
+
+def _fork(named: dict[str, Any]) -> dict[str, Any]:
+    """A cache that can grow without the original doing so. They share their tensors."""
+    ((name, cache),) = named.items()
+    fork = copy.copy(cache)
+    fork.layers = [copy.copy(layer) for layer in cache.layers]
+    return {name: fork}

@@ -1,0 +1,1 @@
+"""Run a text many times, each with some activations replaced."""

@@ -1,0 +1,141 @@
+"""The clean and corrupted runs, recorded once: every branch starts from them and takes its values from them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import nnsight
+import numpy as np
+import torch
+
+from trace_remote.engine.editing.changes import apply_change
+from trace_remote.engine.patching.branches import MODULES, PART
+from trace_remote.engine.sites import module_at, skip_head, tensor_of
+
+if TYPE_CHECKING:
+    from trace_remote.engine.layout import Layout
+    from trace_remote.engine.patching.branches import Case, Corruption, Part, Table
+
+
+class BaseRuns(TypedDict):
+    """Each tensor is a *record*: (run * case * position, width) with the clean run first; the vectors; and zeros.
+
+    Those of `attn`, `mlp` and `heads` end after the clean run, unless some patch copies from a corrupted one.
+    """
+
+    ids: torch.Tensor
+    """The record of the tokens, whose width is 1."""
+    length: int
+    samples: int
+    span: int
+    vectors: list[str]
+    parts: list[Part]
+    noise: torch.Tensor
+    hidden: list[torch.Tensor]
+    """The input of each block, then the output of the last."""
+    attn: list[torch.Tensor]
+    mlp: list[torch.Tensor]
+    heads: list[torch.Tensor]
+    """The inputs of attention's output matrices, if any head is given a recorded value."""
+    attn_inputs: list[list[torch.Tensor]]
+    """The outputs of attention's input matrices, if they were asked for."""
+
+
+def to_device(array: np.ndarray, like: torch.Tensor) -> torch.Tensor:
+    # A blocking copy would make a GPU finish its queue first.
+    return torch.from_numpy(np.ascontiguousarray(array)).to(like.device, non_blocking=like.is_cuda)
+
+
+def look_up(base: BaseRuns, record: torch.Tensor, refs: np.ndarray) -> torch.Tensor:
+    """(sample, *refs.shape, width): the recorded states that `refs` name."""
+    span = base["span"]
+    samples = np.arange(base["samples"]).reshape(-1, *[1] * refs.ndim)
+    rows = np.where(refs >= 2 * span, len(record) - 1 - (refs - 2 * span), refs + samples * span * (refs >= span))
+    return record.index_select(0, to_device(rows.ravel(), record)).view(*rows.shape, record.shape[-1])
+
+
+def draw_noise(source: np.random.RandomState, corruption: Corruption, samples: int, width: int) -> torch.Tensor:
+    """(sample, token, width): the noise of the source's next samples."""
+    return torch.from_numpy(corruption["std"] * source.randn(samples, corruption["end"] - corruption["start"], width))
+
+
+def add_noise(model: Any, layout: Layout, noise: torch.Tensor) -> None:
+    """Inside a trace: corrupt the embeddings."""
+    embedding = module_at(model, layout["embedding"])
+    clean = embedding.output
+    embedding.output = (clean + noise.to(clean.device).view_as(clean)).to(clean.dtype)
+
+
+def run_base(model: Any, layout: Layout, cases: list[Case], table: Table, attn_inputs: bool) -> BaseRuns:
+    """Run every case clean, and once for each noise sample, in one batch."""
+    samples, length = cases[0]["samples"], table["length"]
+    runs = 1 + samples if any(case["corruption"] for case in cases) else 1
+    # Padding follows the text, where a causal model can't see it.
+    ids = torch.zeros(runs, len(cases), length, dtype=torch.long)
+    noise = torch.zeros(runs, len(cases), length, layout["embedding_width"])
+    for index, case in enumerate(cases):
+        text = case["ids"][: case["reads"][-1] + 1]
+        ids[:, index, : len(text)] = torch.tensor(text)
+        if corruption := case["corruption"]:
+            start, end = corruption["start"], corruption["end"]
+            drawn = corruption.get("noise")
+            if drawn is None:
+                drawn = draw_noise(np.random.RandomState(corruption["seed"]), corruption, samples, noise.shape[-1])
+            noise[1:, index, start:end] = drawn[:, : length - start]
+            if subjects := corruption.get("subjects"):
+                ids[1:, index, start:end] = torch.tensor(subjects)[
+                    torch.arange(samples) % len(subjects), : length - start
+                ]
+
+    patches = table["patches"]
+    copied = [MODULES[index] for index in np.unique(patches[patches[:, 5] < 2 * table["span"], 1])]
+    copied += ["heads"] * bool(((patches[:, 5] >= PART) & (patches[:, 5] % PART < 2 * table["span"])).any())
+    copied += ["attn_inputs"] * attn_inputs
+    source = patches[patches[:, 1] > 0, 5] % PART // table["span"]
+    kept = None if (source == 1).any() else table["span"]
+    named = {name: vector for case in cases for name, vector in case.get("vectors", {}).items()}
+    vectors = torch.tensor([named[name] for name in reversed(table["vectors"])]).view(-1, layout["width"])
+    base: BaseRuns = {
+        "ids": _record(ids[..., None]),
+        "length": length,
+        "samples": samples,
+        "span": table["span"],
+        "vectors": table["vectors"],
+        "parts": table["parts"],
+        "noise": _record(noise),
+        "hidden": [],
+        "attn": [],
+        "mlp": [],
+        "heads": [],
+        "attn_inputs": [],
+    }
+    with model.trace(input_ids=ids.flatten(0, 1), use_cache=False):
+        add_noise(model, layout, noise)
+        records = nnsight.save(_record_layers(model, layout, copied, kept, vectors))
+        skip_head(model, layout)
+    base["hidden"], base["attn"], base["mlp"], base["heads"], base["attn_inputs"] = records
+    return base
+
+
+def _record(states: torch.Tensor, vectors: torch.Tensor | None = None, kept: int | None = None) -> torch.Tensor:
+    flat = states.reshape(-1, states.shape[-1])[:kept]
+    return torch.cat([flat, flat[:0] if vectors is None else vectors.to(flat), torch.zeros_like(flat[:1])])
+
+
+def _record_layers(model: Any, layout: Any, copied: list[str], kept: int | None, vectors: torch.Tensor) -> list[list]:
+    hidden = [_record(module_at(model, layout["hidden"][0]).input, vectors)]
+    updates: dict[str, list[torch.Tensor]] = {"attn": [], "mlp": []}
+    heads, attn_inputs = [], []
+    for layer, block in enumerate(layout["hidden"]):
+        if "attn_inputs" in copied:
+            attn_inputs.append([_record(module_at(model, path).output) for path in layout["attn_inputs"][layer]])
+        if "heads" in copied:
+            heads.append(_record(module_at(model, layout["attn_projection"][layer]).input, kept=kept))
+        for module, records in updates.items():
+            apply_change(model, layout, (layer, module))
+            if module in copied:
+                records.append(_record(tensor_of(module_at(model, layout[module][layer]).output), vectors, kept))
+            else:
+                records.append(hidden[0][-1 - len(vectors) :])  # only ever asked for its constants
+        hidden.append(_record(tensor_of(module_at(model, block).output), vectors))
+    return [hidden, updates["attn"], updates["mlp"], heads, attn_inputs]

@@ -1,0 +1,202 @@
+"""The language in which experiments speak to the engine, and its translation into index tables.
+
+A branch is a base run with some activations replaced by values from another. Everything here is plain data, since
+it crosses to NDIF.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, NotRequired, TypeAlias, TypedDict
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+    from trace_remote.engine.patching.base_runs import BaseRuns
+
+MODULES = ("hidden", "attn", "mlp")
+
+PART = 2**32
+"""A patch of a part of attention has the code `ref + PART * (1 + the part's index)`."""
+
+Part: TypeAlias = tuple[str, tuple[int, ...]]
+"""("heads", their numbers), or ("edges", the positions that the token may not attend to)"""
+WirePatch: TypeAlias = tuple[str | Part, int, int, int, str]
+"""(module or part, position, first layer, one past the last layer, source: a run, "zero" or a vector's name)"""
+WireBranch: TypeAlias = tuple[str, tuple[WirePatch, ...]]
+"""(base run: "clean" or "corrupted", patches)"""
+Strategy: TypeAlias = Literal["packed", "packed-dense", "plain", "full"]
+
+
+class Corruption(TypedDict):
+    start: int
+    end: int
+    std: float
+    seed: int | list[int]
+    subjects: NotRequired[list[list[int]]]
+    """Tokens to stand from `start` to `end`. The samples take these in turn."""
+    noise: NotRequired[torch.Tensor]
+    """(sample, token, width): the noise, where it has been drawn already."""
+
+
+class Case(TypedDict):
+    """One text, and every branch to run on it."""
+
+    ids: list[int]
+    corruption: Corruption | None
+    samples: int
+    reads: list[int]
+    """The positions whose next-token distribution is read."""
+    targets: list[int]
+    """The token scored at each of them."""
+    top_k: int
+    branches: list[WireBranch]
+    rivals: NotRequired[list[int]]
+    """Tokens to set against the first target, which the samples take in turn. It asks for `log_p` and `margin`."""
+    vectors: NotRequired[dict[str, list[float]]]
+    """By name, which means the same in every case."""
+
+
+class Answer(TypedDict):
+    p: torch.Tensor
+    """(branch,): the targets' joint probability, averaged over noise samples."""
+    top: torch.Tensor
+    """(branch, read, top_k): the likeliest tokens in the first sample."""
+    log_p: NotRequired[torch.Tensor]
+    """(branch,): the mean over samples of the joint log-probability."""
+    margin: NotRequired[torch.Tensor]
+    """(branch,): the mean of the first target's logit less its rival's; NaN without rivals."""
+
+
+class Table(TypedDict):
+    """The distinct branches of several cases, as arrays.
+
+    A *ref* names one token's state in the base runs: `source * span + case * length + position`, where the
+    source is 0 for clean and 1 for corrupted. The ref `2 * span` is zeros, and those after it are `vectors`.
+    """
+
+    length: int
+    span: int
+    vectors: list[str]
+    parts: list[Part]
+    case: np.ndarray
+    """(branch,)"""
+    base: np.ndarray
+    """(branch,): the ref of the base run's first token."""
+    is_read: np.ndarray
+    """(branch, position)"""
+    birth: np.ndarray
+    """(branch,): the first block that has to run."""
+    start: np.ndarray
+    """(branch,): the first position that differs from the base run."""
+    end: np.ndarray
+    """(branch,): one past the last position read."""
+    patches: np.ndarray
+    """(patch, 6): branch, module, position, first layer, stop layer, and ref or code."""
+
+
+def simplify(branch: WireBranch, case: Case, layers: int) -> WireBranch:
+    """The same branch without the patches that causality rules out, so that equal branches run once."""
+    base, patches = branch
+    # Clean and corrupted runs agree before the subject, unless something else has been written there.
+    agree_until = case["corruption"]["start"] if case["corruption"] else 0
+    if any(patch[4] not in ("clean", "corrupted") for patch in patches):
+        agree_until = 0
+    kept = []
+    for module, position, first, stop, source in patches:
+        stop = min(stop, layers if position in case["reads"] else layers - 1)
+        if first < stop and agree_until <= position <= case["reads"][-1]:
+            kept.append((module, position, first, stop, source))
+    if all(patch[4] == base for patch in kept):
+        kept = []
+    return base, tuple(kept)
+
+
+def tabulate(cases: list[Case], layers: int) -> tuple[Table, list[list[int]]]:
+    """The table of these cases, and for each case the row in it of each of its branches."""
+    length = max(case["reads"][-1] + 1 for case in cases)
+    span = len(cases) * length
+    rows: dict[tuple[int, WireBranch], int] = {}
+    where = [
+        [rows.setdefault((index, simplify(branch, case, layers)), len(rows)) for branch in case["branches"]]
+        for index, case in enumerate(cases)
+    ]
+    columns = []
+    patches: list[int] = []
+    vectors = list({name: None for case in cases for name in case.get("vectors", ())})
+    constants = {name: 2 * span + index for index, name in enumerate(["zero", *vectors])}
+    parts: dict[Part, int] = {}
+    for row, (index, (base, branch)) in enumerate(rows):
+        origin = {"clean": index * length, "corrupted": span + index * length}
+        end = cases[index]["reads"][-1] + 1
+        # A block's output is the next block's input, so replacing it runs nothing in its own layer.
+        birth = min((first + (module == "hidden") for module, _, first, _, _ in branch), default=layers)
+        columns.append((index, origin[base], birth, min((patch[1] for patch in branch), default=end), end))
+        for module, position, first, stop, source in branch:
+            ref = constants[source] if source in constants else origin[source] + position
+            if not isinstance(module, str):
+                ref += PART * parts.setdefault(module, 1 + len(parts))
+                module = "attn"
+            patches += (row, MODULES.index(module), position, first, stop, ref)
+    is_read = np.zeros((len(cases), length), dtype=bool)
+    for index, case in enumerate(cases):
+        is_read[index, case["reads"]] = True
+    owners, bases, births, starts, ends = np.array(columns).T
+    table: Table = {
+        "length": length,
+        "span": span,
+        "vectors": vectors,
+        "parts": list(parts),
+        "case": owners,
+        "base": bases,
+        "is_read": is_read[owners],
+        "birth": births,
+        "start": starts,
+        "end": ends,
+        "patches": np.array(patches, dtype=np.int64).reshape(-1, 6),
+    }
+    return table, where
+
+
+def take(table: Table, rows: np.ndarray) -> Table:
+    """The table of these branches alone."""
+    renumbered = np.full(len(table["case"]), -1)
+    renumbered[rows] = np.arange(len(rows))
+    patches = table["patches"][renumbered[table["patches"][:, 0]] >= 0]
+    patches[:, 0] = renumbered[patches[:, 0]]
+    return {
+        **table,
+        "case": table["case"][rows],
+        "base": table["base"][rows],
+        "is_read": table["is_read"][rows],
+        "birth": table["birth"][rows],
+        "start": table["start"][rows],
+        "end": table["end"][rows],
+        "patches": patches,
+    }
+
+
+def first_slot(table: Table | BaseRuns) -> int:
+    """The first number past the refs."""
+    return 2 * table["span"] + 1 + len(table["vectors"])
+
+
+def replacements(table: Table, layer: int) -> np.ndarray:
+    """(module, branch, position): the ref that replaces each activation of this layer, or -1."""
+    patches = table["patches"]
+    branch, module, position, _, _, ref = patches[(patches[:, 3] <= layer) & (layer < patches[:, 4])].T
+    refs = np.full((len(MODULES), len(table["case"]), table["length"]), -1)
+    refs[module, branch, position] = ref
+    return refs
+
+
+def base_refs(table: Table) -> np.ndarray:
+    """(branch, position): every token's ref in its branch's base run."""
+    return table["base"][:, None] + np.arange(table["length"])
+
+
+def states_at_birth(table: Table, layer: int) -> np.ndarray:
+    """(branch, position): the refs of the input of block `layer`, for branches that run no earlier block."""
+    hidden = replacements(table, layer - 1)[0]
+    return np.where(hidden >= 0, hidden, base_refs(table))

@@ -1,0 +1,58 @@
+"""From final states to probabilities, through the model's own final norm, head and any capping of its logits."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any
+
+import nnsight
+import torch
+
+from trace_remote.engine.sites import claim, skip_blocks
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from trace_remote.engine.layout import Layout
+
+
+def read_out_in_batches(
+    model: Any, layout: Layout, pieces: Iterable[tuple[torch.Tensor, torch.Tensor]], top_k: int, most: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`read_out` of all the pieces of states and targets, on the CPU. They wait until they fill half of a batch."""
+    waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
+    scores = []
+    for piece in itertools.chain(pieces, [None]):
+        waiting += [piece] if piece else []
+        count = sum(len(states) for states, _ in waiting)
+        if count and (count >= most // 2 or piece is None):
+            states, targets = (torch.cat(own).chunk(-(-count // most)) for own in zip(*waiting, strict=True))
+            scores += [read_out(model, layout, *batch, top_k) for batch in zip(states, targets, strict=True)]
+            waiting = []
+    log_p, top = (torch.cat(own).cpu() for own in zip(*scores, strict=True))
+    return log_p, top
+
+
+def read_out(
+    model: Any, layout: Layout, states: torch.Tensor, targets: torch.Tensor, top_k: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For states (token, width): the float32 log-probabilities of targets (token, target), and the top tokens."""
+    with model.trace(input_ids=torch.zeros(len(states), 1, dtype=torch.long), use_cache=False):
+        scores = nnsight.save(_score(model, layout, states, targets, top_k))
+    return scores
+
+
+def _score(
+    model: Any, layout: Layout, states: torch.Tensor, targets: torch.Tensor, top_k: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    layers = len(layout["hidden"])
+    skip_blocks(model, layout, range(layers - 1), states[:1, None])
+    skip_blocks(model, layout, range(layers - 1, layers), states[:, None])
+    logits = claim(model.output.logits)[:, 0]
+    model.output = None
+    targets = targets.to(logits.device, non_blocking=logits.is_cuda)
+    top = logits.topk(min(top_k, logits.shape[1])).indices if top_k else targets.new_zeros(len(targets), 0)
+    logits = logits.float()
+    logits -= logits.amax(1, keepdim=True)
+    chosen = logits.gather(1, targets)
+    return chosen - logits.exp_().sum(1, keepdim=True).log(), top

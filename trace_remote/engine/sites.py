@@ -1,0 +1,63 @@
+"""Read and replace what a module passes on, whether it returns a tensor or a tuple."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from trace_remote.engine.layout import Layout
+
+
+def module_at(model: Any, path: str) -> Any:
+    """The envoy of a module. nnsight renames those that are called like its own attributes, such as `output`."""
+    for name in path.split("."):
+        model = getattr(model, f"E_{name}" if f"E_{name}" in vars(model) else name)
+    return model
+
+
+def tensor_of(output: Any) -> Any:
+    return output[0] if isinstance(output, (tuple, list)) else output
+
+
+def with_tensor(output: Any, tensor: torch.Tensor) -> Any:
+    """`output`, with `tensor` in the place of its own."""
+    return (tensor, *output[1:]) if isinstance(output, (tuple, list)) else tensor
+
+
+def claim(tensor: torch.Tensor) -> torch.Tensor:
+    """Take the values of an activation that is about to be replaced, and leave it empty.
+
+    A sandbox sends back whatever has been read, in case it was changed in place; this spares it that copy.
+    """
+    values = tensor.detach()
+    tensor.data = tensor.new_empty(0)
+    return values
+
+
+def first_argument(inputs: tuple[tuple, dict]) -> Any:
+    args, kwargs = inputs
+    return next(iter([*args, *kwargs.values()]), None)
+
+
+def with_first_argument(inputs: tuple[tuple, dict], tensor: torch.Tensor) -> tuple[tuple, dict]:
+    args, kwargs = inputs
+    return ((tensor, *args[1:]), kwargs) if args else (args, {**kwargs, next(iter(kwargs)): tensor})
+
+
+def cache_in(output: Any) -> dict[str, Any]:
+    """A model's cache, as the argument by which it takes it back. Its name depends on transformers' release."""
+    return {name: value for name, value in output.items() if name in ("cache", "past_key_values")}
+
+
+def skip_blocks(model: Any, layout: Layout, layers: range, hidden: torch.Tensor) -> None:
+    """Inside a trace: have each of these blocks give `hidden` without running."""
+    for layer in layers:
+        length = layout["tuple_length"][layer]
+        module_at(model, layout["hidden"][layer]).skip((hidden, *[None] * (length - 1)) if length else hidden)
+
+
+def skip_head(model: Any, layout: Layout) -> None:
+    """Inside a trace: compute no logits."""
+    module_at(model, layout["head"]).skip(torch.zeros(1, 1, 1))

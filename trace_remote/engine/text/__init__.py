@@ -1,0 +1,1 @@
+"""Score and generate text."""

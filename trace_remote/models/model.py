@@ -1,0 +1,226 @@
+"""What experiments see of a model, wherever it runs."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from trace_remote.engine.editing.changes import Changes, combine
+from trace_remote.engine.layout import Layout
+from trace_remote.engine.patching.branches import Answer, Case, Strategy
+from trace_remote.engine.verify import BATCH_DEPENDENT, OUT_OF_MEMORY, examine
+from trace_remote.errors import TraceError
+from trace_remote.models.structure import attention_heads, longest_window, read_structure
+from trace_remote.models.tokens import Tokens
+from trace_remote.witness import Witness
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+PATHS: tuple[Strategy, ...] = get_args(Strategy)
+TRIAL_TEXT = "The old bridge over the river was built in the year"
+
+
+class Model(ABC):
+    """A causal language model whose layout has been verified. Get one from `trace_remote.load`."""
+
+    layout: Layout
+    path: Strategy
+    """How its branches run: the fastest way that passed a trial."""
+    reason: str = ""
+    """Why that is not "packed"."""
+    facts_at_once: int
+    """How many facts to score in one call of `compute`: few enough that little is lost if it is interrupted."""
+
+    def __init__(self, name: str, hf: Any, tokens: Tokens, revision: str) -> None:
+        self.base_name = name
+        self.hf = hf
+        """The Hugging Face model; without weights if it runs on NDIF."""
+        self.tokens = tokens
+        self.revision = revision
+        self.memo: dict[Any, Any] = {}
+        """For experiments to keep what they derive from the unedited model. It is emptied when that changes."""
+        self._edits: dict[str, Changes] = {}
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}: {self.layers} layers, {self.layout['dtype']}, {self.path} path>"
+
+    @property
+    def root(self) -> Any:
+        """The transformers model that paths start from: `hf`, or the one inside PEFT's wrapper."""
+        return self.hf
+
+    @property
+    def witness(self) -> Witness | None:
+        """What the unedited model answers to a fixed text; None where nobody can have changed it."""
+        return None
+
+    @property
+    def name(self) -> str:
+        """Its label in results, which names any edits in force."""
+        return " + ".join([self.base_name, *self._edits])
+
+    @property
+    def edits(self) -> list[str]:
+        """The labels of the edits in force."""
+        return list(self._edits)
+
+    @property
+    def changes(self) -> Changes:
+        """Their sum."""
+        return combine(*self._edits.values())
+
+    @property
+    def has_gradients(self) -> bool:
+        return True
+
+    @property
+    def layers(self) -> int:
+        return len(self.layout["hidden"])
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.tokens.tokenizer
+
+    @property
+    def splitting(self) -> list[int]:
+        """How its tokenizer splits a fixed text. A run must not mix two ways."""
+        return self.tokens.splitting
+
+    def projections(self) -> dict[str, Any]:
+        """The modules whose matrices can be edited, by their paths."""
+        paths = [*self.layout["attn_projection"], *self.layout["mlp_projection"]]
+        return {path: self.root.get_submodule(path) for path in paths if path}
+
+    def verify(self, modules: Mapping[str, str], path: str | None) -> None:
+        """Find the layout, and the fastest right path or else check the one asked for."""
+        if path is not None and path not in PATHS:
+            raise TraceError(f"There is no path {path!r}: choose from {', '.join(PATHS)}.")
+        self._named, self._paths = dict(modules), [candidate for candidate in PATHS if path in (None, candidate)]
+        self._begin()
+
+    def _begin(self) -> None:
+        self._examine(self._paths)
+
+    def _examine(self, paths: list[Strategy], reason: str = "") -> None:
+        ids = (self.tokens.leading + self.tokens.plain(TRIAL_TEXT))[:8]
+        window = longest_window(self.root.config)
+        verdict = self.call(examine, read_structure(self.root, self._named), ids, paths, window)
+        if isinstance(verdict, str):
+            raise TraceError(f"{self.name} can't be traced: {verdict}. {_remedy(verdict, len(self._paths) == 1)}")
+        self.layout, self.path = verdict["layout"], verdict["path"]
+        # A cache is trusted where packing is: with attention alone, and positions taken from `position_ids`.
+        self.layout["cache"] = self.path.startswith("packed") and self.has_gradients
+        self.layout["window"], self.layout["narrows"] = window, self.path == "packed"
+        self.layout["heads"] = attention_heads(self.root.config)
+        said, self.reason = self.reason, reason or verdict["reason"]
+        if self.reason not in ("", said):
+            log.warning("%s takes the slower %s path, with the same results: %s.", self.name, self.path, self.reason)
+
+    def identity(self) -> dict[str, Any]:
+        """What its results depend on, as it is now. They are shared only where this and the `witness` agree."""
+        named = ", ".join(f"{role}={path}" for role, path in sorted(self._named.items()))
+        text = {"tokenizer": self.tokens.fingerprint, "bos": bool(self.tokens.leading), "modules": named or "found"}
+        if chat := self.tokens.chat:
+            text["chat"] = chat.opening + "{}" + chat.closing
+        return self._weights_identity() | text | ({"edits": ", ".join(self._edits)} if self._edits else {})
+
+    def set_edits(self, edits: Mapping[str, Changes]) -> None:
+        """Have these changes in force, by their labels, and no others."""
+        with self._lock:
+            try:
+                self._put_in_force(combine(*edits.values()))
+            except BaseException:
+                self._put_in_force(self.changes)
+                raise
+            self._edits = dict(edits)
+
+    def add_edit(self, label: str, changes: Changes) -> None:
+        with self._lock:
+            self.set_edits(self._edits | {label: changes})
+
+    def remove_edit(self, label: str) -> None:
+        with self._lock:
+            self.set_edits({other: changes for other, changes in self._edits.items() if other != label})
+
+    @contextmanager
+    def changed(self, changes: Changes | None) -> Iterator[None]:
+        """For a while, add these changes to those in force; or with None, take them all off."""
+        with self.steady():
+            before = self._edits
+            if changes == {} or (changes is None and not before):
+                yield
+                return
+            with self._edits_kept():
+                try:
+                    self._edits = {} if changes is None else before | {f"trial {len(before)}": changes}
+                    self._put_in_force(self.changes)
+                    yield
+                finally:
+                    self._edits = before
+
+    @contextmanager
+    def _edits_kept(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._put_in_force(self.changes)
+
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """One caller's turn with the model, which is taken as it is at the start and must not change meanwhile."""
+        with self._lock:
+            yield
+
+    def scratch(self) -> dict[Any, Any]:
+        """Where a computation can keep tensors for the next, for as long as the model stays exactly as it is."""
+        return {}
+
+    @abstractmethod
+    def _put_in_force(self, changes: Changes) -> None: ...
+
+    @abstractmethod
+    def _weights_identity(self) -> dict[str, Any]:
+        """The backend, the unedited weights, their dtype and their quantisation."""
+
+    @abstractmethod
+    def provenance(self) -> dict[str, Any]:
+        """How its results are computed, for the record."""
+
+    @abstractmethod
+    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+        """`function(nnsight_model, *args)`, run where the weights are."""
+
+    @abstractmethod
+    def compute(self, function: Callable[..., Result], *args: Any) -> Result:
+        """`function(nnsight_model, layout, budget, *args)`, with the edits in force, and again if memory runs out."""
+
+    @abstractmethod
+    def answer(
+        self, labels: Sequence[str], plan: Callable[[str], Case], journal: Path | None
+    ) -> Iterator[dict[str, Answer]]:
+        """Answer the case that `plan` makes for each label, a job at a time.
+
+        `journal` is a folder in which to note jobs that outlive this process.
+        """
+
+
+def _remedy(problem: str, has_one_path: bool) -> str:
+    if problem == BATCH_DEPENDENT:
+        return "Use a higher precision; for 8 bits, load it by name with quantize='int8'."
+    if problem == OUT_OF_MEMORY:
+        return "Use quantize='nf4' or device_map='auto' (--quantize nf4, --device-map auto)."
+    if "overflows" in problem:
+        return "Use float32 or bfloat16."
+    if has_one_path:
+        return "Leave path unset."
+    return (
+        "Only blocks that add attention and an MLP to their input are supported; if these do, name the modules with "
+        "modules={'attn': ..., 'mlp': ...} (--module attn=PATH)."
+    )
