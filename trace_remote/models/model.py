@@ -82,7 +82,18 @@ class Model(ABC):
 
     @property
     def layers(self) -> int:
+        """The number of transformer blocks."""
         return len(self.layout["hidden"])
+
+    @property
+    def heads(self) -> int:
+        """The number of attention heads in a layer; 0 if some layer mixes tokens without attention."""
+        return self.layout["heads"]
+
+    @property
+    def width(self) -> int:
+        """The size of the residual stream at one token."""
+        return self.layout["width"]
 
     @property
     def tokenizer(self) -> Any:
