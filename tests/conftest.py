@@ -1,5 +1,4 @@
 import functools
-import os
 from pathlib import Path
 
 import families
@@ -10,20 +9,10 @@ from hypothesis import HealthCheck, settings
 import trace_remote as tr
 from trace_remote.backends.local.cpu.products import ONEDNN_ROWS
 
-# nnsight's default is the public service, which no test may reach.
-os.environ["NDIF_HOST"] = "http://127.0.0.1:9"
-os.environ.pop("NDIF_API_KEY", None)
-os.environ["TRACE_REMOTE_DATA_URL"] = os.environ["TRACE_REMOTE_WIKIPEDIA"] = "http://127.0.0.1:9"
-
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).parents[2] / "shared"
-
-
-@pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    os.environ["TRACE_REMOTE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")
