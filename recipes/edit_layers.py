@@ -10,7 +10,7 @@ import trace_remote as tr
 defaults = ["openai-community/gpt2", "8", "builtin"]
 name, count, source = sys.argv[1:] + defaults[len(sys.argv) - 1 :]
 model, requests = tr.load(name), tr.read_edits(source)[: int(count)]
-true_facts = [tr.Fact(own.prompt, own.subject, own.old, subject_at=own.subject_at) for own in requests]
+true_facts = [tr.Fact(each.prompt, each.subject, each.old, subject_at=each.subject_at) for each in requests]
 restoration = tr.restore(model, true_facts, positions="subject_last", window=max(1, model.layers // 5))
 aie = 100 * tr.analysis.aie(restoration).aie.sel(role="subject_last").squeeze("model")
 
@@ -18,11 +18,11 @@ layers = xr.DataArray(range(0, model.layers - 1, max(1, model.layers // 6)), dim
 figure = Figure(figsize=(8, 5), layout="constrained")
 quality, trace = figure.subplots(2, sharex=True)
 for module, colour in (("mlp", "#0072b2"), ("attn", "#d55e00")):
-    settings = {"method": "rome", "module": module, "strength": 4, "check": False}
+    methods = [tr.Rome(module=module, layer=layer, clamp=4) for layer in layers.values]
     results = [
-        tr.evaluate(model, requests, generate=False, store="store", layer=layer, **settings) for layer in layers.values
+        tr.evaluate(model, requests, generate=False, store="store", method=rome, check=False) for rome in methods
     ]
-    scores = xr.concat([tr.analysis.edit_scores(own).isel(model=-1, drop=True) for own in results], layers)
+    scores = xr.concat([tr.analysis.edit_scores(result).isel(model=-1, drop=True) for result in results], layers)
     table = scores[["S", "ES", "PS", "NS"]].assign(AIE=aie.sel(module=module, drop=True)).reset_coords(drop=True)
     print(module, table.to_pandas().round(1), sep="\n")
     quality.plot(layers, scores.S, "o-", color=colour, label=module)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from trace_remote.editing.consistency import Consistency
 from trace_remote.editing.edit import Edit
 from trace_remote.editing.editor import Editor
 from trace_remote.editing.evaluation import EditorEvaluation, Evaluation
+from trace_remote.editing.methods import Method
 from trace_remote.editing.origin import Origin
 from trace_remote.editing.retries import make
 from trace_remote.editing.scoring import require_encodable
@@ -35,12 +36,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _NO_REQUESTS = "There are no edit requests: give an EditRequest or a list of them, as read_edits returns."
-_OWN_OPTIONS = {"edit": ["progress"], "evaluate": ["generate", "store", "edit", "batch", "progress"]}
+_OTHER_OPTIONS = {"edit": ["progress"], "evaluate": ["generate", "store", "edit", "batch", "progress"]}
 
 
-def _editor(function: str, method: str | Editor, options: dict[str, Any]) -> Editor:
-    require_known(function, options, [*(field.name for field in fields(Editor)), *_OWN_OPTIONS[function]])
-    return replace(method, **options) if isinstance(method, Editor) else Editor(method, **options)
+def _editor(function: str, method: str | Method | Editor, options: dict[str, Any]) -> Editor:
+    editor = method if isinstance(method, Editor) else Editor(method)
+    require_known(function, options, [*editor.option_names, *_OTHER_OPTIONS[function]])
+    return editor.with_options(options)
 
 
 @public
@@ -48,18 +50,39 @@ def edit(
     model: Model,
     requests: EditRequest | Iterable[EditRequest],
     *,
-    method: str | Editor = "rome",
+    method: str | Method | Editor = "rome",
     progress: Progress = no_progress,
     **options: Any,
 ) -> Edit:
     """Compute an edit that makes the model say each request's new object. The model is left as it was.
 
-    A request whose edit misses, spreads to other subjects or makes text loop is tried again, and otherwise listed in
-    `Edit.failed`. If all fail, that is an error. An interrupted call goes on where it stopped when it is made again.
+    A request is tried again if the edit does not give its new object, gives that object to other subjects too, or
+    makes the model's text loop. A request that still fails is listed in `Edit.failed`. If a call with several requests
+    is interrupted, the same call goes on where it stopped.
 
     Args:
-        method: "rome", "memit", "ft" or "ft-l".
-        options: Any field of `Editor`, such as `module="attn"`, `layer=8` or `strength=3`.
+        model: The model, from `load`.
+        requests: An `EditRequest`, a list of them, or anything that `read_edits` reads.
+        method: "rome", "memit", "ft" or "ft-l"; a `Method` with its options, such as `Rome(layer=1, clamp=4)`; or an
+            `Editor`.
+        progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
+        **options: Any option of `Editor`, such as `layer=8`, `strength=3` or `check=False`; or of the method, such as
+            `steps=30`.
+
+    Returns:
+        The edit, which is not yet applied.
+
+    Raises:
+        RefusedEditError: If every request fails its checks.
+
+    Examples:
+        >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
+        >>> edit = tr.edit(model, request, method="rome", layer=1, strength=4, tokens=4000)
+        >>> edit.failed
+        []
+        >>> with edit.applied(model):
+        ...     tr.own_answer(model, request.prompt, request.subject).object
+        'Rome'
     """
     editor, listed = _editor("edit", method, options), list(distinct(requests, EditRequest, _NO_REQUESTS).values())
     editor = replace(editor, probe=editor.check) if editor.probe is None else editor
@@ -67,8 +90,8 @@ def edit(
     for request in listed:
         encode(model, request)
     with model.steady():
-        chosen, on_top_of = editor.on(model, progress), model.edits
-        outcome = make(editor, chosen, listed, scored=False, progress=progress)
+        attempt, on_top_of = editor.on(model, progress), model.edits
+        outcome = make(attempt, listed, scored=False, progress=progress)
         base = Origin.of(model)
     if outcome.failed:
         request, reason = next(iter(outcome.failed.items()))
@@ -80,13 +103,13 @@ def edit(
             )
         log.warning("%d of %d requests failed, such as %r: %s.", len(outcome.failed), len(listed), request.text, reason)
     described = [
-        {"prompt": own.prompt, "subject": own.subject, "new": own.object, "old": own.old}
-        | {"failed": outcome.failed.get(own, ""), **outcome.notes.get(own, {})}
-        for own in listed
+        {"prompt": request.prompt, "subject": request.subject, "new": request.object, "old": request.old}
+        | {"failed": outcome.failed.get(request, ""), **outcome.notes.get(request, {})}
+        for request in listed
     ]
-    strength = max(note["strength"] for own, note in outcome.notes.items() if own not in outcome.refused)
-    step = editor.settings(chosen) | {"strength": strength}
-    step |= {"on_top_of": on_top_of, "damage": outcome.damage, "requests": described}
+    step = attempt.settings() | {"on_top_of": on_top_of, "damage": outcome.damage, "requests": described}
+    if attempt.strength:
+        step["strength"] = max(outcome.notes[made]["strength"] for made in outcome.notes.keys() - outcome.refused)
     return Edit(outcome.changes, base, [step])
 
 
@@ -98,25 +121,38 @@ def evaluate(
     generate: bool = True,
     store: StorePath = None,
     edit: Edit | None = None,
-    method: str | Editor | None = None,
+    method: str | Method | Editor | None = None,
     batch: int = 1,
     progress: Progress = no_progress,
     **options: Any,
 ) -> xr.Dataset:
-    """Score the model, as it is, on the requests' prompts. Pass the result to `analysis.edit_scores`.
-
-    With an `edit` or a `method` the result has two models: this one, and then the edited one.
+    """Measure how much a model prefers the new objects to the old on the requests' prompts, paraphrases and neighbours.
 
     Args:
-        generate: Also sample text, for fluency and consistency. That takes most of the time.
-        edit: An edit to score.
-        method: An editor to score: each request is edited in, scored and undone in turn.
+        model: The model, from `load`. It is scored as it is, with any edits that are applied.
+        requests: An `EditRequest`, a list of them, or anything that `read_edits` reads.
+        generate: Whether to sample text too, for the scores of fluency and consistency. That takes most of the time.
+        store: A folder in which to keep the results, so that a second call computes only what is missing.
+        edit: An edit to score as well, or the path of its file.
+        method: A method to score as well, in any form that `edit` takes. Each request is edited in, scored and undone
+            in turn.
         batch: With a method, how many requests are edited in at once.
-        options: With a method, any field of `Editor`.
+        progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
+        **options: With a method, any option of `Editor` or of the method.
+
+    Returns:
+        A dataset over `model` and `prompt`, which `analysis.edit_scores` sums up. With an `edit` or a `method` it has
+        two models: the given one, and then the edited one.
+
+    Examples:
+        >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome", old="Paris")
+        >>> results = tr.evaluate(model, request, generate=False, method=tr.Rome(layer=1, clamp=4), tokens=4000)
+        >>> tr.analysis.edit_scores(results).exact.values.tolist()
+        [0.0, 100.0]
     """
     by_id = distinct(requests, EditRequest, _NO_REQUESTS)
     require_count("The batch", batch, 10**6)
-    _editor("evaluate", method or "rome", options)
+    editor = _editor("evaluate", method or "rome", options)
     if method is None and (stray := [*options, *["batch"] * (batch > 1)]):
         raise TraceError(f"{stray[0]} is a setting of an editor: name its method too, or leave it out.")
     if method is not None and edit is not None:
@@ -126,12 +162,13 @@ def evaluate(
     plain = after = Evaluation(bool(generate))
     with model.steady():
         if method is not None:
-            editor, listed = _editor("evaluate", method, options), list(by_id.values())
+            listed = list(by_id.values())
             batches = [listed[start : start + batch] for start in range(0, len(listed), batch)]
             for together in batches:
                 without_conflicts(together)
             require_encodable(model, listed)
-            after = EditorEvaluation(plain.generate, editor=editor, method=editor.on(model, progress), batches=batches)
+            attempt = editor.on(model, progress)
+            after = EditorEvaluation(plain.generate, label=editor.label, attempt=attempt, batches=batches)
         with edit.applied(model) if edit else nullcontext():
             datasets = [results(model, after, store, by_id, progress)]
         if edit or method is not None:
@@ -144,7 +181,24 @@ def evaluate(
 def consistency(
     model: Model, facts: Fact | Iterable[Fact], *, store: StorePath = None, progress: Progress = no_progress
 ) -> xr.Dataset:
-    """The model's greedy answer to every wording of each fact. Pass the result to `analysis.consistency_scores`."""
+    """Ask for each fact in every one of its wordings, to see whether the model's answers agree.
+
+    Args:
+        model: The model, from `load`.
+        facts: Facts, or anything that `read_facts` reads. The wordings of a fact are its prompt, its paraphrases and
+            those of the other facts with the same subject, relation and object. A fact with one wording is left out.
+        store: A folder in which to keep the results, so that a second call computes only what is missing.
+        progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
+
+    Returns:
+        A dataset with the `wordings` and their greedy `answers` of eight tokens, over `model`, `prompt` and `wording`.
+        `analysis.consistency_scores` sums it up.
+
+    Examples:
+        >>> worded = tr.Fact("{} was developed by", "Windows XP", "Microsoft", paraphrases=["{} is a product of"])
+        >>> tr.consistency(model, worded).answers.shape
+        (1, 1, 2)
+    """
     listed = [facts] if isinstance(facts, Fact) else list(facts)
     distinct(listed)
     return results(model, Consistency(), store, distinct(with_paraphrases(listed)), progress)

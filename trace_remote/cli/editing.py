@@ -17,7 +17,8 @@ from trace_remote.writing import require_writable
 def _editor(args: Namespace, method: str) -> tr.Editor:
     options = inputs.given(args, "layer", "strength", "tokens", "key", "check", "probe")
     named = {"module": "edited_module", "corpus": "statistics"}
-    return tr.Editor(method, **options, **{own: getattr(args, name) for own, name in named.items() if name in args})
+    options |= {option: getattr(args, name) for option, name in named.items() if name in args}
+    return tr.Editor(method, **options).with_options(dict(getattr(args, "method_options", [])))
 
 
 def _requests(args: Namespace) -> list[tr.EditRequest]:
@@ -58,7 +59,7 @@ def edit(args: Namespace) -> int:
 def evaluate(args: Namespace) -> int:
     requests, corpus, edits = inputs.read(args, tr.read_edits)[: args.n], inputs.corpus(args), inputs.edits(args)
     editors = [_editor(args, method) for method in dict.fromkeys(getattr(args, "methods", []))]
-    if not editors and ("batch" in args or _editor(args, "rome") != tr.Editor()):
+    if not editors and ("batch" in args or _editor(args, "rome").label != "rome"):
         raise tr.TraceError("These options set up an editor: name one with --method.")
     if getattr(args, "batch", 1) > 1:
         requests = tr.without_conflicts(requests, skip="skip_bad" in args)

@@ -30,12 +30,14 @@ class Consistency(Measurement):
     ) -> Iterator[dict[str, Record]]:
         wordings = {label: [fact.prompt, *fact.paraphrases] for label, fact in facts.items()}
         starts = {
-            prompt: model.tokens.encode(prompt, len(prompt)).prompt for own in wordings.values() for prompt in own
+            prompt: model.tokens.encode(prompt, len(prompt)).prompt
+            for prompts in wordings.values()
+            for prompt in prompts
         }
         labels = list(facts)
         for first in range(0, len(labels), model.facts_at_once):
-            own = labels[first : first + model.facts_at_once]
-            prompts = [prompt for label in own for prompt in wordings[label]]
+            group = labels[first : first + model.facts_at_once]
+            prompts = [prompt for label in group for prompt in wordings[label]]
             samples: list[Sample] = [
                 {
                     "start": starts[prompt],
@@ -54,5 +56,5 @@ class Consistency(Measurement):
                     "wordings": np.array(wordings[label], dtype=object),
                     "answers": np.array([answers[prompt] for prompt in wordings[label]], dtype=object),
                 }
-                for label in own
+                for label in group
             }

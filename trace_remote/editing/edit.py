@@ -27,34 +27,49 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """A change to some of a model's matrices. Get one from `trace_remote.edit` or `trace_remote.load_edit`."""
+    """A change to some of a model's matrices. Get one from `edit` or `load_edit`.
+
+    `first + second` is both edits as one. That sum is not checked: to have the two checked together, make the second
+    while the first is applied.
+
+    Attributes:
+        changes: For each changed module, by its name, the factors whose product (out, in) is added to its matrix.
+        base: The model that the edit was made for: its `name`, `revision` and `dtype`.
+        history: For each call of `edit` that went into it, a dict of the settings, the `requests`, the edits that it
+            was made `on_top_of`, and its `damage`: the perplexity on neutral text, over that of the unedited model.
+
+    Examples:
+        >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
+        >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+        >>> edit.base.name, edit.requests[0]["new"], edit.failed
+        ('distilbert/distilgpt2', 'Rome', [])
+    """
 
     changes: Changes = field(repr=False)
-    """By module: the factors whose product, (out, in), is added to its matrix."""
     base: Origin
     history: list[dict[str, Any]] = field(repr=False)
-    """For each edit that went into it: its settings, `requests` and `damage`, the ratio of perplexities."""
 
     @cached_property
     def label(self) -> str:
         """Its method and a checksum, as in "rome-3fa9c1d2"."""
         digest = hashlib.sha256()
-        for path, change in sorted(self.changes.items()):
-            digest.update(path.encode())
+        for matrix, change in sorted(self.changes.items()):
+            digest.update(matrix.encode())
             for factor in change:
                 digest.update(factor.contiguous().numpy().tobytes())
         return "-".join([*dict.fromkeys(step["method"] for step in self.history), digest.hexdigest()[:8]])
 
     @property
     def requests(self) -> list[dict[str, Any]]:
-        """Each one's `prompt`, `subject`, `new` and `old`, and `failed`, which is empty or says why.
+        """A dict for each request: its `prompt`, `subject`, `new` and `old`, and `failed`, which is empty or says why.
 
-        `strength`, `guarded` and `repairs` say how it was made in the end, and `probes` what it did to other subjects.
+        `strength`, `guarded` and `repairs` describe its last try, and `probes` what that try did to other subjects.
         """
         return [request for step in self.history for request in step["requests"]]
 
     @property
     def failed(self) -> list[dict[str, Any]]:
+        """Those of the `requests` that failed their checks."""
         return [request for request in self.requests if request["failed"]]
 
     def __repr__(self) -> str:
@@ -62,13 +77,24 @@ class Edit:
         return f"<Edit {self.label} of {self.base.name}: {made} of {len(self.requests)} requests>"
 
     def __add__(self, other: Edit) -> Edit:
-        """Both as one. The sum is not checked: to have that, make the second while the first is applied."""
         if difference := self.base.difference(other.base):
             raise TraceError(f"{other.label} is for another model than {self.label}: {difference}. Keep them apart.")
         return Edit(combine(self.changes, other.changes), self.base, self.history + other.history)
 
     def apply(self, model: Model) -> None:
-        """Put it in force, on top of any others, until `undo`."""
+        """Put the edit in force, on top of any others, until `undo`.
+
+        Args:
+            model: The model that the edit was made for, in any precision.
+
+        Examples:
+            >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
+            >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+            >>> edit.apply(model)
+            >>> model.edits == [edit.label]
+            True
+            >>> edit.undo(model)
+        """
         model = loaded(model)
         with model.steady():
             if self.label in model.edits:
@@ -84,24 +110,51 @@ class Edit:
     @property
     def _by_module(self) -> Changes:
         """A file can name the modules as PEFT's wrapper does."""
-        return {plain_name(path): change for path, change in self.changes.items()}
+        return {plain_name(matrix): change for matrix, change in self.changes.items()}
 
     def _misfit(self, model: Model) -> str:
         projections = model.projections()
-        for path, change in self._by_module.items():
+        for matrix, change in self._by_module.items():
             shape = (change[0].shape[0], change[-1].shape[1])
-            if path not in projections or matrix_shape(projections[path]) != shape:
-                return f"it has no such matrix as {path}"
+            if matrix not in projections or matrix_shape(projections[matrix]) != shape:
+                return f"it has no such matrix as {matrix}"
         return ""
 
     def undo(self, model: Model) -> None:
-        """Take it off. The model's own weights were never written to, so they are bit for bit as before."""
+        """Take the edit off. The model's own weights were never written to, so they are bit for bit as before.
+
+        Args:
+            model: A model to which the edit is applied.
+
+        Examples:
+            >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
+            >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+            >>> edit.apply(model)
+            >>> edit.undo(model)
+            >>> model.edits
+            []
+        """
         if self.label not in loaded(model).edits:
             raise TraceError(f"{self.label} is not applied to {model.name}: there is nothing to undo.")
         model.remove_edit(self.label)
 
     @contextmanager
     def applied(self, model: Model) -> Iterator[Model]:
+        """Have the edit in force for the length of a `with` block.
+
+        Args:
+            model: The model that the edit was made for, in any precision.
+
+        Returns:
+            A context manager that gives the model.
+
+        Examples:
+            >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
+            >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+            >>> with edit.applied(model):
+            ...     tr.own_answer(model, request.prompt, request.subject).object
+            'Rome'
+        """
         self.apply(model)
         try:
             yield model
@@ -109,11 +162,40 @@ class Edit:
             model.remove_edit(self.label)
 
     def save(self, path: str | os.PathLike) -> Path:
-        """Write a safetensors file. It replaces an earlier edit of that name, and no other kind of file."""
+        """Write the edit to a safetensors file, for `load_edit` or `--edit`.
+
+        Args:
+            path: The file. An earlier edit of that name is replaced, but no other kind of file is.
+
+        Returns:
+            The file's path.
+
+        Examples:
+            >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
+            >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+            >>> edit.save("rome.safetensors").name
+            'rome.safetensors'
+        """
         return files.write(Path(path).expanduser(), self.changes, self.base, self.history)
 
     def export(self, model: Model, folder: str | os.PathLike) -> Path:
-        """Save the model with this edit, and any other edits and adapters in force, as an ordinary checkpoint."""
+        """Save the model as an ordinary checkpoint, with this edit and any other edits and adapters in force.
+
+        The checkpoint is loaded again, and kept only if it answers as the edited model does.
+
+        Args:
+            model: The model that the edit was made for. It must not be quantised, offloaded or remote.
+            folder: A new or empty folder.
+
+        Returns:
+            The folder's path.
+
+        Examples:
+            >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
+            >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+            >>> (edit.export(model, "edited") / "config.json").exists()
+            True
+        """
         folder = Path(folder).expanduser()
         self.check_destinations(None, folder)
         with loaded(model).steady(), nullcontext() if self.label in model.edits else self.applied(model):
@@ -122,24 +204,52 @@ class Edit:
 
     @staticmethod
     def check_exportable(model: Model) -> None:
-        """Raise now what `export` would raise about this model, after the work."""
+        """Find out before a long edit whether `export` will take the model. If not, raise its `TraceError` now.
+
+        Args:
+            model: The model.
+
+        Examples:
+            >>> tr.Edit.check_exportable(model)
+        """
         require_exportable(model)
 
     @staticmethod
     def check_destinations(file: str | os.PathLike | None, folder: str | os.PathLike | None) -> None:
-        """Raise now what `save` and `export` would raise about these, after the work."""
+        """Find out before a long edit whether `save` and `export` can write. If not, raise their `TraceError` now.
+
+        Args:
+            file: The file for `save`, or None.
+            folder: The folder for `export`, or None.
+
+        Examples:
+            >>> tr.Edit.check_destinations("rome.safetensors", "edited")
+        """
         for destination in (file, folder):
             if destination is not None:
                 require_writable(Path(destination).expanduser())
         if file is not None:
             files.require_replaceable(Path(file).expanduser())
-        path = Path(folder or "").expanduser()
-        if file and folder and Path(file).expanduser().resolve().is_relative_to(path.resolve()):
+        checkpoint = Path(folder or "").expanduser()
+        if file and folder and Path(file).expanduser().resolve().is_relative_to(checkpoint.resolve()):
             raise TraceError(f"{file} would lie inside the checkpoint {folder}: put it beside that folder.")
-        if folder is not None and path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if folder is not None and checkpoint.exists() and (not checkpoint.is_dir() or any(checkpoint.iterdir())):
             raise TraceError(f"{folder} is not an empty folder: name a new one, so that nothing is overwritten.")
 
 
 def load_edit(path: str | os.PathLike) -> Edit:
-    """An edit from its file."""
+    """Read an edit from its file.
+
+    Args:
+        path: A file that `Edit.save` or `trace-remote edit` wrote.
+
+    Returns:
+        The edit, which is not yet applied.
+
+    Examples:
+        >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
+        >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+        >>> tr.load_edit(edit.save("rome.safetensors")).label == edit.label
+        True
+    """
     return Edit(*files.read(Path(path).expanduser()))

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import KW_ONLY, dataclass
-from numbers import Real
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from trace_remote.data.corpus.sources import read_corpus
+from trace_remote.editing.attempt import Attempt
 from trace_remote.editing.methods import METHODS, Method
+from trace_remote.editing.methods.method import require_amounts
 from trace_remote.editing.statistics import MOST_TOKENS, Statistics
 from trace_remote.editing.tuning import tuned
 from trace_remote.errors import TraceError
 from trace_remote.progress import Progress, no_progress
-from trace_remote.store.schema import UPDATES
 from trace_remote.validation import plain_numbers, require_choice, require_count
 
 if TYPE_CHECKING:
@@ -22,108 +23,175 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Editor:
-    method: str = "rome"
-    """"rome", "memit", "ft" or "ft-l"."""
+    """A method together with its key statistics and its checks: all that `edit` and `evaluate` take as options.
+
+    Args:
+        method: "rome", "memit", "ft" or "ft-l"; or a `Method` with its options, such as `Rome(steps=30)`.
+        module: Whose output matrix is changed: "mlp" or "attn". By default the method's, which is "mlp".
+        layer: The layer to edit; for MEMIT, the last of its layers. By default the method's, or the sweep's choice.
+        strength: How far the edit may move the model. For ROME and MEMIT it is the `clamp`, for FT the `rate` in
+            thousandths, and for FT+L the `bound` in thousandths. By default the method's, or the sweep's choice.
+        corpus: Text for the key statistics, as `read_corpus` takes it. By default, text that the model writes.
+        tokens: How many tokens of that text to use. By default, eight for each dimension of a key.
+        key: ROME's variant: "fitted" (the default), or one of the published two, "mean" and "prompt".
+        check: With False the first try is kept, whatever it does, as in the published methods.
+        probe: Whether the checks also look for spread to other subjects, and for text that loops. By default `edit`
+            does, and `evaluate`, which is there to measure such leaks, does not.
+
+    Examples:
+        >>> tr.Editor("rome", layer=1, strength=4, check=False).label
+        'rome layer=1 strength=4 check=False'
+        >>> tr.Editor(tr.Rome(layer=1, clamp=4, steps=30)).label
+        'rome layer=1 strength=4 steps=30'
+    """
+
+    method: str | Method = "rome"
     _: KW_ONLY
-    module: str = "mlp"
-    """Whose output matrix is changed: "mlp" or "attn"."""
+    module: str | None = None
     layer: int | None = None
-    """For MEMIT, the last of its layers."""
     strength: float | None = None
-    """ROME and MEMIT: the clamp. FT: the rate, in thousandths. FT+L: the bound on each weight, in thousandths."""
     corpus: Any = None
-    """Text for the key statistics. The default is text that the model writes."""
     tokens: int | None = None
-    """How much of it. The default is eight tokens for each dimension of a key."""
-    key: str = "fitted"
-    """ROME's variant: "fitted", or one of the published two, "mean" and "prompt"."""
+    key: str | None = None
     check: bool = True
-    """With False the first try is kept, whatever it does, as in the published methods."""
     probe: bool | None = None
-    """Whether the checks also look for spread to other subjects, and for loops. By default `edit` does, and
-    `evaluate`, which is there to measure such leaks, does not."""
 
     def __post_init__(self) -> None:
         plain_numbers(self)
-        require_choice("The method", self.method, list(METHODS))
-        require_choice("The module", self.module, UPDATES)
-        require_choice("The key", self.key, ("fitted", "mean", "prompt"))
-        if self.key != "fitted" and self.method != "rome":
-            raise TraceError("Only ROME has a choice of key: leave it out.")
+        if isinstance(self.method, type):
+            raise TraceError(f"The method is a class: write {self.method.__name__}(), with any options inside.")
+        if not isinstance(self.method, Method):
+            require_choice("The method", self.method, list(METHODS))
+        require_amounts(self, "strength", or_none=True)
+        self._method.settings()  # refuses bad options now, before any work
         if self.probe and not self.check:
             raise TraceError("The probes are a part of the checks: leave out probe, or check=False.")
-        if self.layer is not None:
-            require_count("The layer to edit", self.layer, 10**4, least=0)
         require_choice("check", self.check, (True, False))
         require_choice("probe", self.probe, (True, False, None))
-        if self.strength is not None and not (isinstance(self.strength, Real) and 0 < float(self.strength) < math.inf):
-            raise TraceError(f"The strength is {self.strength}: give a number above 0, or leave it unset.")
         if self.tokens is not None:
             require_count("The number of tokens", self.tokens, MOST_TOKENS)
         if self.corpus is not None:
             object.__setattr__(self, "corpus", read_corpus(self.corpus))
 
     @property
+    def _given(self) -> Method:
+        return self.method if isinstance(self.method, Method) else METHODS[self.method]()
+
+    @cached_property
+    def _method(self) -> Method:
+        """With the module, layer, key and strength that were given beside it."""
+        method = self._given
+        if self.key not in (None, "fitted") and "key" not in vars(method):
+            raise TraceError("Only ROME has a choice of key: leave it out.")
+        beside = {name: getattr(self, name) for name in ("module", "layer", "key") if name in vars(method)}
+        method = replace(method, **{name: value for name, value in beside.items() if value is not None})
+        if self.strength is None:
+            return method
+        if (option := method.strength_option) and getattr(method, option) != getattr(type(method), option, None):
+            raise TraceError(f"The strength of {method.name} is its {option}, which is set already: give one of them.")
+        return method.with_strength(self.strength)
+
+    @property
+    def _strength(self) -> float | None:
+        return self.strength or self._method.get_strength()
+
+    @property
+    def option_names(self) -> list[str]:
+        """The options that `with_options` takes: the editor's, and then its method's."""
+        return list(dict.fromkeys(field.name for field in (*fields(self), *fields(self._method))))
+
+    def with_options(self, options: Mapping[str, Any]) -> Editor:
+        """Set options of the editor or of its method, by their names.
+
+        Args:
+            options: Values by name. `option_names` lists the names.
+
+        Returns:
+            A copy of the editor.
+
+        Examples:
+            >>> tr.Editor("ft").with_options({"layer": 2, "steps": 50}).label
+            'ft layer=2 steps=50'
+        """
+        for name in options:
+            require_choice(f"An option of {self._method.name}", name, self.option_names)
+        ours = {name: value for name, value in options.items() if name in vars(self)}
+        if theirs := {name: value for name, value in options.items() if name not in ours}:
+            ours["method"] = replace(self._given, **theirs)
+        return replace(self, **ours)
+
+    @property
     def label(self) -> str:
-        """The method, and whatever was chosen that is not the default."""
-        chosen = {name: value for name, value in vars(self).items() if value != getattr(Editor, name)}
-        chosen.pop("method", None)
-        return " ".join([self.method, *(f"{name}={getattr(value, 'name', value)}" for name, value in chosen.items())])
+        """The method's name, and whatever was chosen that is not the default. It labels an evaluation's results."""
+        method = self._method
+        chosen = {"module": method.module, "layer": method.layer, "strength": self._strength}
+        chosen |= {"corpus": getattr(self.corpus, "name", None), "tokens": self.tokens, "key": vars(method).get("key")}
+        chosen |= {"check": self.check, "probe": self.probe}
+        chosen |= {name: value for name, value in vars(method).items() if name != method.strength_option}
+        defaults = {field.name: field.default for field in fields(method)} | {"strength": None, "check": True}
+        named = [f"{name}={value}" for name, value in chosen.items() if value != defaults.get(name)]
+        return " ".join([method.name, *named])
 
-    def on(self, model: Model, progress: Progress = no_progress) -> Method:
-        """The method, with every setting decided and its statistics at hand."""
-        if not model.has_gradients:
-            raise TraceError(
-                "This NDIF server runs jobs in a sandbox, which has no gradients: compute the edit locally or on a "
-                "trusted server. An edit file can be applied here."
-            )
-        if "edited_weights" in model.identity():
-            raise TraceError(
-                f"A matrix of {model.name} was written to while an edit of it was applied, so no edit made now would "
-                "fit a model that can be had again: undo that edit first."
-            )
-        if any(
-            getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", 0)
-            for weight in model.hf.parameters()
-        ):
-            raise TraceError(
-                f"bitsandbytes has repacked the 4-bit weights of {model.name} for a product that has no gradient: load "
-                "it by name, with quantize='nf4'."
-            )
-        layers = [layer for layer, path in enumerate(model.layout[f"{self.module}_projection"]) if path]  # type: ignore[literal-required]
-        if self.layer is not None:
-            require_count(f"The layer to edit in {model.name}", self.layer, model.layers - 1, least=0)
-        if not layers or self.layer not in (None, *layers):
-            other = "attn" if self.module == "mlp" else "mlp"
-            raise TraceError(
-                f"The {self.module} of {model.name}{'' if not layers else f' in layer {self.layer}'} has no single "
-                f"output matrix, as in a mixture of experts: edit {'another layer or ' * bool(layers)}module={other!r}."
-            )
-        kind = METHODS[self.method]
-        if self.layer is None:
-            wanted = [int(depth * model.layers) for depth in kind.depths]
-            layers = sorted({min(layers, key=lambda own: abs(own - layer)) for layer in wanted})
-        statistics = Statistics(model, self.corpus, self.tokens, progress)
-        strengths = kind.strengths if self.strength is None else (float(self.strength),)
-        candidates = [
-            kind(model, statistics, self.module, layer, strengths[0], self.key)
-            for layer in (layers if self.layer is None else [self.layer])
+    def on(self, model: Model, progress: Progress = no_progress) -> Attempt:
+        """Get ready to edit a model: run the sweep and collect the key statistics, unless they are cached.
+
+        Args:
+            model: The model.
+            progress: Called with the name of a step, how many of its items are done, and how many there are.
+
+        Returns:
+            An `EditContext` that also has the `method`, with its layer chosen, and the `strength`.
+
+        Examples:
+            >>> tr.Editor("ft", layer=3, strength=2).on(model).method.rate
+            0.002
+        """
+        _require_editable(model)
+        method, statistics = self._method, Statistics(model, self.corpus, self.tokens, progress)
+        strengths = method.strengths if self._strength is None else (float(self._strength),)
+        if method.strength_option and not strengths:
+            raise TraceError(f"{method.name} has no strengths for a sweep to try: give its {method.strength_option}.")
+        first = Attempt(model=model, statistics=statistics, method=method, check=self.check, probe=bool(self.probe))
+        first = first.at(strengths[0]) if strengths else first
+        attempts = [
+            replace(first, method=replace(first.method, layer=layer)) for layer in _layers_to_try(model, method)
         ]
-        method = tuned(candidates, strengths, progress)
+        chosen = tuned(attempts, strengths, progress)
         if method.needs_statistics:
-            statistics.prepare(method.sites)
-        return method
+            statistics.prepare(chosen.sites)
+        return chosen
 
-    def settings(self, method: Method) -> dict[str, Any]:
-        """All that its edits depend on, besides the model and the requests."""
-        return {
-            "method": self.method,
-            "module": self.module,
-            "edited_layers": [layer for layer, _ in method.sites],
-            "strength": method.strength,
-            "statistics": method.statistics.name if method.needs_statistics else "none",
-            "key": self.key,
-            "check": self.check,
-            **({"probe": True} if self.probe else {}),
-            **method.constants,
-        }
+
+def _require_editable(model: Model) -> None:
+    if not model.has_gradients:
+        raise TraceError(
+            "This NDIF server runs jobs in a sandbox, which has no gradients: compute the edit locally or on a "
+            "trusted server. An edit file can be applied here."
+        )
+    if "edited_weights" in model.identity():
+        raise TraceError(
+            f"A matrix of {model.name} was written to while an edit of it was applied, so no edit made now would "
+            "fit a model that can be had again: undo that edit first."
+        )
+    if any(getattr(getattr(each, "quant_state", None), "packing_format_for_cpu", 0) for each in model.hf.parameters()):
+        raise TraceError(
+            f"bitsandbytes has repacked the 4-bit weights of {model.name} for a product that has no gradient: load "
+            "it by name, with quantize='nf4'."
+        )
+
+
+def _layers_to_try(model: Model, method: Method) -> list[int]:
+    module, given = method.module, method.layer
+    layers = [layer for layer, name in enumerate(model.layout[f"{module}_projection"]) if name]  # type: ignore[literal-required]
+    if given is not None:
+        require_count(f"The layer to edit in {model.name}", given, model.layers - 1, least=0)
+    elif not method.depths:
+        raise TraceError(f"{method.name} has no depths for a sweep to try: give its layer.")
+    if not layers or given not in (None, *layers):
+        other = "attn" if module == "mlp" else "mlp"
+        raise TraceError(
+            f"The {module} of {model.name}{'' if not layers else f' in layer {given}'} has no single "
+            f"output matrix, as in a mixture of experts: edit {'another layer or ' * bool(layers)}module={other!r}."
+        )
+    wanted = [int(depth * model.layers) for depth in method.depths] if given is None else [given]
+    return sorted({min(layers, key=lambda editable: abs(editable - layer)) for layer in wanted})

@@ -17,8 +17,7 @@ from trace_remote.experiments.experiment import Measurement
 
 if TYPE_CHECKING:
     from trace_remote.data.request import EditRequest
-    from trace_remote.editing.editor import Editor
-    from trace_remote.editing.methods import Method
+    from trace_remote.editing.attempt import Attempt
     from trace_remote.models.model import Model
     from trace_remote.store.schema import Record
 
@@ -56,31 +55,31 @@ class Evaluation(Measurement):
         size = max(sum(len(prompt) for prompt, _ in questions(request)) for request in requests)
         step = max(1, min(model.facts_at_once // (8 if self.generate else 1), CHARACTERS_AT_ONCE // size))
         for start in range(0, len(requests), step):
-            own = requests[start : start + step]
+            group = requests[start : start + step]
             with model.changed(outcome.changes):
-                records = score_requests(model, own)
-                texts = _generations(model, own) if self.generate else [[]] * len(own)
+                records = score_requests(model, group)
+                texts = _generations(model, group) if self.generate else [[]] * len(group)
             if not outcome.changes:
-                require_finite(model, own, records)
-            for request, record, written in zip(own, records, texts, strict=True):
+                require_finite(model, group, records)
+            for request, record, written in zip(group, records, texts, strict=True):
                 record["old"] = request.old
                 record["generated"] = np.array(written or [""], dtype=object)
                 record["failed"] = outcome.failed.get(request, "")
                 record["refused"] = np.float32(request in outcome.refused)
                 record["damage"] = np.float32(outcome.damage if outcome.changes else "nan")
-            yield {request.id: record for request, record in zip(own, records, strict=True)}
+            yield {request.id: record for request, record in zip(group, records, strict=True)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class EditorEvaluation(Evaluation):
-    editor: Editor
-    method: Method
+    label: str
+    attempt: Attempt
     batches: Sequence[Sequence[EditRequest]]
     """The requests that are edited in together."""
 
     def model_label(self, model: Model) -> str:
         size = len(self.batches[0])
-        return f"{model.name} + {self.editor.label}" + (f" batch={size} #{self._batches_id[:6]}" if size > 1 else "")
+        return f"{model.name} + {self.label}" + (f" batch={size} #{self._batches_id[:6]}" if size > 1 else "")
 
     @property
     def _batches_id(self) -> str:
@@ -89,26 +88,26 @@ class EditorEvaluation(Evaluation):
 
     def settings(self) -> dict[str, Any]:
         batches = {"batches": self._batches_id} if len(self.batches[0]) > 1 else {}
-        return {"generate": self.generate, **self.editor.settings(self.method), **batches}
+        return {"generate": self.generate, **self.attempt.settings(), **batches}
 
     def records(
         self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
     ) -> Iterator[dict[str, Record]]:
         for batch in self.batches:
             if wanted := [request for request in batch if request.id in facts]:
-                yield from self._scored(model, wanted, make(self.editor, self.method, batch, scored=True))
+                yield from self._scored(model, wanted, make(self.attempt, batch, scored=True))
 
 
 def _generations(model: Model, requests: Sequence[EditRequest]) -> list[list[str]]:
     """For each request, a text after each of its generation prompts, or else after its prompt."""
     prompts = [request.generation_prompts or [request.prompt] for request in requests]
     samples: list[Sample] = []
-    for request, own in zip(requests, prompts, strict=True):
-        for index, prompt in enumerate(own):
+    for request, openings in zip(requests, prompts, strict=True):
+        for index, prompt in enumerate(openings):
             start = model.tokens.encode(prompt, len(prompt)).prompt
             # Special tokens and a chat template don't count towards the length.
             length = min(TEXT_TOKENS + len(start) - len(model.tokens.plain(prompt)), model.tokens.limit)
             samples.append({"start": start, "length": length, "seed": [index, *bytes.fromhex(request.id)]})
     written = zip(samples, model.compute(sample_texts, samples, TOP_K), strict=True)
     texts = (model.tokens.continuation(sample["start"], ids) for sample, ids in written)
-    return [[prompt + next(texts) for prompt in own] for own in prompts]
+    return [[prompt + next(texts) for prompt in openings] for openings in prompts]

@@ -20,8 +20,8 @@ FORMAT = "trace-remote edit"
 FORMAT_VERSION = 1
 
 
-def write(path: Path, changes: Changes, base: Origin, history: list[dict[str, Any]]) -> Path:
-    require_replaceable(path)
+def write(file: Path, changes: Changes, base: Origin, history: list[dict[str, Any]]) -> Path:
+    require_replaceable(file)
     tensors = named_factors(changes)
     tensors["sketch"] = torch.stack(list(base.sketch.values()))
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
@@ -35,9 +35,9 @@ def write(path: Path, changes: Changes, base: Origin, history: list[dict[str, An
         "history": json.dumps(history),
         "checksum": _checksum(tensors),
     }
-    with replacing(path) as scratch:
+    with replacing(file) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, metadata))
-    return path
+    return file
 
 
 def named_factors(changes: Changes) -> dict[str, torch.Tensor]:
@@ -52,33 +52,33 @@ def changes_in(factors: dict[str, torch.Tensor]) -> Changes:
     return changes
 
 
-def require_replaceable(path: Path) -> None:
+def require_replaceable(file: Path) -> None:
     try:
-        if path.exists():
-            _metadata(path)
+        if file.exists():
+            _metadata(file)
     except TraceError:
-        raise TraceError(f"{path} exists and is not an edit file: name another, so that it is not lost.") from None
+        raise TraceError(f"{file} exists and is not an edit file: name another, so that it is not lost.") from None
 
 
-def read(path: Path) -> tuple[Changes, Origin, list[dict[str, Any]]]:
-    metadata = _metadata(path)
+def read(file: Path) -> tuple[Changes, Origin, list[dict[str, Any]]]:
+    metadata = _metadata(file)
     try:
-        require_known_format(int(metadata["format_version"]), FORMAT_VERSION, path)
-        return _content(metadata, safetensors.torch.load(path.read_bytes()))
+        require_known_format(int(metadata["format_version"]), FORMAT_VERSION, file)
+        return _content(metadata, safetensors.torch.load(file.read_bytes()))
     except TraceError:
         raise
     except (KeyError, ValueError) as error:
-        raise TraceError(f"{path} is damaged: copy it again, or make the edit again.") from error
+        raise TraceError(f"{file} is damaged: copy it again, or make the edit again.") from error
 
 
-def _metadata(path: Path) -> dict[str, str]:
+def _metadata(file: Path) -> dict[str, str]:
     try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
+        with safe_open(file, "pt") as opened:
+            metadata = opened.metadata() or {}
     except (OSError, SafetensorError) as error:
-        raise TraceError(f"Can't read the edit {path} ({first_line(error)}): name a whole edit file.") from error
+        raise TraceError(f"Can't read the edit {file} ({first_line(error)}): name a whole edit file.") from error
     if metadata.get("format") != FORMAT:
-        raise TraceError(f"{path} is not an edit: name a file that `trace-remote edit` or Edit.save wrote.")
+        raise TraceError(f"{file} is not an edit: name a file that `trace-remote edit` or Edit.save wrote.")
     return metadata
 
 

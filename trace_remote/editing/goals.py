@@ -30,15 +30,15 @@ def goal_of(model: Model, request: EditRequest, prefixes: Sequence[str]) -> Goal
     for prefix in ("", *prefixes):
         if len(model.tokens.plain(prefix)) + len(bare.prompt) + len(bare.object) + 2 < model.tokens.limit or not prefix:
             shift = len(prefix)
-            own = model.tokens.encode(
+            encoded = model.tokens.encode(
                 prefix + request.prompt, shift + len(request.prompt), (shift + start, shift + end)
             )
             opening = len(model.tokens.leading) + len(model.tokens.plain(prefix.rstrip()))
             rows.append(
                 {
-                    "ids": own.prompt + bare.object[:-1],
+                    "ids": encoded.prompt + bare.object[:-1],
                     "opening": opening,
-                    "at": own.subject_last,
+                    "at": encoded.subject_last,
                     "reads": len(bare.object),
                 }
             )
@@ -82,8 +82,8 @@ def guarded(model: Model, request: EditRequest, goal: Goal) -> Goal:
     rivals = []
     for guard in guards(request):
         with suppress(TraceError):  # too long, or not to be tokenised
-            own = encode(model, guard)
-            rivals += [own.prompt[: own.subject_end + more] for more in range(1 + beyond)]
+            encoded = encode(model, guard)
+            rivals += [encoded.prompt[: encoded.subject_end + more] for more in range(1 + beyond)]
     return {**goal, "rivals": goal["rivals"] + [ids for ids in rivals if len(ids) > 1]}
 
 

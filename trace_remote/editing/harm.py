@@ -65,7 +65,9 @@ class Prober:
         for request in requests:
             kinds = probes(request, subjects)
             for prompt, answer in request.neighbours[: MOST_NEIGHBOURS * neighbours]:
-                is_edited = any(own != request.subject and find_whole(own, prompt) for own in subjects if own in prompt)
+                is_edited = any(
+                    find_whole(other, prompt) for other in subjects if other != request.subject and other in prompt
+                )
                 if answer != request.object and not is_edited:
                     kinds[prompt] = NEIGHBOUR
             for prompt, kind in kinds.items():

@@ -29,7 +29,7 @@ class Journal:
 
     def read(self, key: Any) -> Step | None:
         with suppress(OSError, SafetensorError, KeyError, ValueError):
-            tensors = safetensors.torch.load(self._path(key).read_bytes()) if self._folder else {}
+            tensors = safetensors.torch.load(self._file(key).read_bytes()) if self._folder else {}
             if int(tensors.pop("format_version")) == FORMAT_VERSION:  # a step in another format is done again
                 data = json.loads(tensors.pop("data").numpy().tobytes())
                 return tensors, data
@@ -43,11 +43,11 @@ class Journal:
         if self._folder:
             content = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
             content["data"] = torch.frombuffer(bytearray(json.dumps(data).encode()), dtype=torch.uint8)
-            with replacing(self._path(key)) as scratch:
+            with replacing(self._file(key)) as scratch:
                 scratch.write_bytes(safetensors.torch.save(content | {"format_version": torch.tensor(FORMAT_VERSION)}))
         return tensors, data
 
-    def _path(self, key: Any) -> Path:
+    def _file(self, key: Any) -> Path:
         assert self._folder is not None
         return self._folder / f"{content_id(key)}.safetensors"
 

@@ -34,7 +34,7 @@ class Origin:
         """Why the two are not the same model; empty if they are."""
         if not other.sketch:
             return "" if self.revision and self.revision == other.revision else "its commit on the Hub is another"
-        ours, theirs = ({plain_name(name): values for name, values in own.sketch.items()} for own in (self, other))
+        ours, theirs = ({plain_name(name): values for name, values in one.sketch.items()} for one in (self, other))
         if not ours.keys() & theirs.keys():
             return "its weights have other names"
         if odd := sorted(name for name in ours.keys() ^ theirs.keys() if is_adapters(name)):

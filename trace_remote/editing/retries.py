@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any
 from trace_remote.editing.checks import MOST_DAMAGE, damage, misses
 from trace_remote.editing.files import changes_in, named_factors
 from trace_remote.editing.harm import Prober
-from trace_remote.editing.journal import Step, journal
+from trace_remote.editing.journal import Journal, Step, journal
 from trace_remote.editing.texts import model_cache
 from trace_remote.engine.editing.changes import Changes, combine
 from trace_remote.progress import Progress, no_progress
 
 if TYPE_CHECKING:
     from trace_remote.data.request import EditRequest
-    from trace_remote.editing.editor import Editor
-    from trace_remote.editing.methods import Method
+    from trace_remote.editing.attempt import Attempt
+    from trace_remote.models.model import Model
 
 log = logging.getLogger(__name__)
 
-RETRIES = 2
+REPAIRS = 2
 GENTLER_TRIES = 2
 STEP = "editing"
 
@@ -43,52 +43,51 @@ class Outcome:
     """For each request, its last try: the `strength`, whether it was `guarded`, its `repairs` and its `probes`."""
 
 
-def make(
-    editor: Editor, method: Method, requests: Sequence[EditRequest], scored: bool, progress: Progress = no_progress
-) -> Outcome:
+def make(attempt: Attempt, requests: Sequence[EditRequest], scored: bool, progress: Progress = no_progress) -> Outcome:
     """A change to the model as it is now, which is left so. If it will be `scored`, no neighbour is looked at."""
-    model = method.model
-    work = [editor.settings(method), scored, model.edits, [request.id for request in requests]]
+    model = attempt.model
+    work = [attempt.settings(), scored, model.edits, [request.id for request in requests]]
 
-    def checked(method: Method, own: Sequence[EditRequest]) -> Outcome:
-        method = method.afresh()
-        if not editor.check:
-            return _judge(method, method.propose(own), own)
-        if not editor.probe:
-            return _effective(method, own)[1]
-        return _harmless(method.wary(own), own, Prober(model, own, requests, not scored))
+    def checked(attempt: Attempt, group: Sequence[EditRequest]) -> Outcome:
+        attempt = attempt.afresh()
+        if not attempt.check:
+            return _judge(attempt, attempt.propose(group), group)
+        if not attempt.probe:
+            return _effective(attempt, group)[1]
+        return _harmless(attempt.wary(group), group, Prober(model, group, requests, not scored))
 
     if len(requests) == 1:
         progress(STEP, 0, 1)
-        outcome = checked(method, requests)
+        outcome = checked(attempt, requests)
     else:
         with journal(model_cache(model), work) as steps:
-            if method.together:
+            if attempt.method.together:
                 progress(STEP, 0, len(requests))
-                outcome = checked(replace(method, journal=steps, progress=progress), requests)
+                outcome = checked(replace(attempt, journal=steps, progress=progress), requests)
             else:
-                outcome = _one_by_one(replace(method, journal=steps), requests, partial(checked, method), progress)
+                outcome = _one_by_one(model, steps, requests, partial(checked, attempt), progress)
     progress(STEP, len(requests), len(requests))
     return outcome
 
 
 def _one_by_one(
-    method: Method, requests: Sequence[EditRequest], checked: Callable[[list[EditRequest]], Outcome], progress: Progress
+    model: Model, steps: Journal, requests: Sequence[EditRequest], checked: Callable[..., Outcome], progress: Progress
 ) -> Outcome:
     total, changed_for = Outcome(), set()
 
     def step(request: EditRequest) -> Step:
-        with method.model.changed(total.changes):
-            own = checked([request])
-        return named_factors(own.changes), [own.failed.get(request), own.damage, own.stopped, own.notes[request]]
+        with model.changed(total.changes):
+            made = checked([request])
+        return named_factors(made.changes), [made.failed.get(request), made.damage, made.stopped, made.notes[request]]
 
-    resumed = next((index for index, own in enumerate(requests) if not method.journal.read(own.id)), len(requests))
+    pending = (index for index, request in enumerate(requests) if not steps.read(request.id))
+    resumed = next(pending, len(requests))
     if resumed:
         log.info("Going on from request %d of %d.", resumed + 1, len(requests))
     for index, request in enumerate(requests):
         if index >= resumed:
             progress(STEP, index, len(requests))
-        factors, (reason, harm, stopped, total.notes[request]) = method.journal.step(request.id, partial(step, request))
+        factors, (reason, harm, stopped, total.notes[request]) = steps.step(request.id, partial(step, request))
         total.failed |= {request: reason} if reason else {}
         if stopped:
             total.failed |= dict.fromkeys(requests[index + 1 :], "the run stopped before it, at the last good edit")
@@ -98,27 +97,27 @@ def _one_by_one(
             changed_for.add(request)
     total.refused = set(total.failed) - changed_for
     if made := [request for request in requests if request not in total.failed]:
-        with method.model.changed(total.changes):
-            undone = misses(method.model, made)
+        with model.changed(total.changes):
+            undone = misses(model, made)
         total.failed |= {request: f"a later edit undid it: {reason}" for request, reason in undone.items()}
     return total
 
 
-def _judge(method: Method, changes: Changes, requests: Sequence[EditRequest]) -> Outcome:
+def _judge(attempt: Attempt, changes: Changes, requests: Sequence[EditRequest]) -> Outcome:
     # Judged on the model itself, so after any rounding of the weights.
-    with method.model.changed(changes):
-        outcome = Outcome(changes, misses(method.model, requests), damage=damage(method.model))
-    outcome.notes = {request: {**method.care(request), "repairs": 0, "probes": []} for request in requests}
+    with attempt.model.changed(changes):
+        outcome = Outcome(changes, misses(attempt.model, requests), damage=damage(attempt.model))
+    outcome.notes = {request: {**attempt.care(request), "repairs": 0, "probes": []} for request in requests}
     return outcome
 
 
-def _harmless(method: Method, requests: Sequence[EditRequest], prober: Prober) -> Outcome:
+def _harmless(attempt: Attempt, requests: Sequence[EditRequest], prober: Prober) -> Outcome:
     """Requests that still do harm after the gentler tries are left out, and the others are made without them."""
     reasons: dict[EditRequest, list[str]] = {request: [] for request in requests}
     notes: dict[EditRequest, dict[str, Any]] = {}
-    left, outcome = list(requests), Outcome()
+    left, outcome, tries = list(requests), Outcome(), GENTLER_TRIES if attempt.strength else 0
     while left:
-        method, outcome = _effective(method, left)
+        attempt, outcome = _effective(attempt, left)
         harms = prober.harms(outcome.changes, left) if outcome.changes else {}
         for request, note in outcome.notes.items():
             # A try that changed nothing keeps the probes of the one before.
@@ -129,10 +128,10 @@ def _harmless(method: Method, requests: Sequence[EditRequest], prober: Prober) -
             break
         for request, harm in harmful.items():
             reasons[request].append(harm.reason)
-        left, outcome = [request for request in left if len(reasons[request]) <= GENTLER_TRIES], Outcome()
+        left, outcome = [request for request in left if len(reasons[request]) <= tries], Outcome()
         if again := [request for request in left if request in harmful]:
             spread = [request for request in again if harmful[request].has_spread]
-            method = method.gentler(spread, [request for request in again if request not in spread])
+            attempt = attempt.gentler(spread, [request for request in again if request not in spread])
         if len(requests) > 1:
             log.info("%d requests would spread or loop: trying again more gently, or without them.", len(harmful))
     dropped = {request: reasons[request][-1] for request in requests if request not in left}
@@ -143,26 +142,26 @@ def _harmless(method: Method, requests: Sequence[EditRequest], prober: Prober) -
     return replace(outcome, failed=dropped | missed, refused=outcome.refused.union(dropped), notes=notes)
 
 
-def _effective(method: Method, requests: Sequence[EditRequest]) -> tuple[Method, Outcome]:
-    """A change that gives the new objects and spares ordinary text, and the method as it was used."""
-    best = _judge(method, method.propose(requests), requests)
-    if best.damage > MOST_DAMAGE:
-        method = replace(method, strength=method.strength / 2)
-        best = _judge(method, method.propose(requests), requests)
+def _effective(attempt: Attempt, requests: Sequence[EditRequest]) -> tuple[Attempt, Outcome]:
+    """A change that gives the new objects and spares ordinary text, and the attempt that made it."""
+    best = _judge(attempt, attempt.propose(requests), requests)
+    if best.damage > MOST_DAMAGE and attempt.strength:
+        attempt = attempt.at(attempt.strength / 2)
+        best = _judge(attempt, attempt.propose(requests), requests)
     if best.damage > MOST_DAMAGE:
         reason = f"perplexity on neutral text would be {best.damage:.3g} times the unedited model's"
-        return method, Outcome({}, dict.fromkeys(requests, reason), set(requests), stopped=True, notes=best.notes)
+        return attempt, Outcome({}, dict.fromkeys(requests, reason), set(requests), stopped=True, notes=best.notes)
     latest = best
-    for attempt in range(1, RETRIES + 1):
-        if not latest.failed:
-            break
+    for repair in range(1, REPAIRS + 1):
         missed, before = list(latest.failed), latest.notes
-        latest = _judge(method, method.improve(latest.changes, requests, missed, attempt), requests)
+        if not (missed and (repaired := attempt.method.improve(attempt, requests, latest.changes, missed, repair))):
+            break
+        latest = _judge(attempt, attempt.plain(repaired), requests)
         for request, note in latest.notes.items():
             note["repairs"] = before[request]["repairs"] + (request in missed)
         if latest.damage > MOST_DAMAGE:
             break
         best = min(best, latest, key=lambda outcome: len(outcome.failed))
     if len(best.failed) == len(requests):
-        return method, Outcome(failed=best.failed, refused=set(requests), notes=best.notes)
-    return method, best
+        return attempt, Outcome(failed=best.failed, refused=set(requests), notes=best.notes)
+    return attempt, best

@@ -54,16 +54,16 @@ def score_requests(model: Model, requests: Sequence[EditRequest]) -> list[Record
             ],
             dtype=np.float32,
         )
-        own = [(prompt, request.object) for prompt, _ in asked[: 1 + len(request.paraphrases)]]
-        exact = np.array([scores[pair].is_answer for pair in own], dtype=np.float32)
+        aimed = [(prompt, request.object) for prompt, _ in asked[: 1 + len(request.paraphrases)]]
+        exact = np.array([scores[pair].is_answer for pair in aimed], dtype=np.float32)
         records.append(
             {
                 "nll_rewrite": nll[0],
-                "nll_paraphrase": _at_least_one(nll[1 : len(own)]),
-                "nll_neighbour": _at_least_one(nll[len(own) :]),
+                "nll_paraphrase": _at_least_one(nll[1 : len(aimed)]),
+                "nll_neighbour": _at_least_one(nll[len(aimed) :]),
                 "exact_rewrite": exact[0],
                 "exact_paraphrase": _at_least_one(exact[1:]),
-                "greedy": scores[own[0]].text.strip(),
+                "greedy": scores[aimed[0]].text.strip(),
             }
         )
     return records

@@ -77,33 +77,33 @@ class Statistics:
     def factual(self) -> Statistics:
         return _FactualPrompts(self._model)
 
-    def _path(self, site: Site) -> Path:
+    def _file(self, site: Site) -> Path:
         return model_cache(self._model) / f"keys-{self.name}-{site[1]}-{site[0]}.safetensors"
 
     def prepare(self, sites: Iterable[Site]) -> None:
         """Measure, in one pass, those that the cache lacks."""
-        if missing := sorted({site for site in sites if not self._path(site).exists()}):
+        if missing := sorted({site for site in sites if not self._file(site).exists()}):
             log.info("Collecting key statistics from %s tokens; they are cached.", f"{self._tokens:,}")
             with self._model.changed(None):
                 moments = self._model.compute(second_moments, self._texts, missing)
             for site, moment in zip(missing, moments, strict=True):
                 if not moment.isfinite().all():
                     raise TraceError(f"{self._model.name} overflowed in its keys: use bfloat16 or float32.")
-                with replacing(self._path(site)) as scratch:
+                with replacing(self._file(site)) as scratch:
                     scratch.write_bytes(safetensors.torch.save({"moment": moment}))
 
     def moment(self, site: Site) -> torch.Tensor:
         """(in, in)"""
         try:
-            return safetensors.torch.load_file(self._path(site))["moment"]
+            return safetensors.torch.load_file(self._file(site))["moment"]
         except (OSError, SafetensorError):
-            self._path(site).unlink(missing_ok=True)
+            self._file(site).unlink(missing_ok=True)
         self.prepare([site])
-        return safetensors.torch.load_file(self._path(site))["moment"]
+        return safetensors.torch.load_file(self._file(site))["moment"]
 
     def solve(self, site: Site, keys: torch.Tensor, guard: float = 0) -> torch.Tensor:
         """C^-1 k for keys (key, in), in float64. `guard` times the moment of factual prompts is counted in C."""
-        memo, which = self._model.memo, (self._path(site), guard)
+        memo, which = self._model.memo, (self._file(site), guard)
         # Only the last factor is kept: for a large model, each takes gigabytes.
         if memo.get("factor", (None,))[0] != which:
             memo.pop("factor", None)
@@ -119,8 +119,8 @@ class Statistics:
         diagonal += RIDGE * diagonal[diagonal > 0].median() + 1e-6 * diagonal
         factor, failed = torch.linalg.cholesky_ex(moment)
         if failed:
-            path = projection_path(self._model.layout, site)
-            raise TraceError(f"The keys of {path} are too alike to solve for: collect statistics from more tokens.")
+            matrix = projection_path(self._model.layout, site)
+            raise TraceError(f"The keys of {matrix} are too alike to solve for: collect statistics from more tokens.")
         return factor
 
 

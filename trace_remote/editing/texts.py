@@ -34,9 +34,9 @@ def model_cache(model: Model) -> Path:
     if not (witness := model.witness):
         return folder({})
     # What an unsigned folder holds can't be checked, and may have come from the model in another state.
-    own = folder(witness.variant(folder, lambda variant: not any(folder(variant).glob("[!.]*"))))
-    witness.sign(own)
-    return own
+    signed = folder(witness.variant(folder, lambda variant: not any(folder(variant).glob("[!.]*"))))
+    witness.sign(signed)
+    return signed
 
 
 def remembered(model: Model, name: str, compute: Callable[[], Any]) -> Any:
