@@ -3,6 +3,7 @@ from pathlib import Path
 
 import families
 import pytest
+import tiers
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -15,10 +16,19 @@ settings.load_profile("seeded")
 SHARED = Path(__file__).parents[2] / "shared"
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses by the markers
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.Function) and not item.get_closest_marker("quick"):
+            test = item.cls.__name__ if item.cls else item.originalname
+            if tiers.is_slow(item.path, {test, *item.fixturenames}):
+                item.add_marker("slow")
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():
-        pytest.skip("the reference data in ../shared is absent")
+        pytest.skip("the public data in ../shared is absent")
     return SHARED
 
 

@@ -16,7 +16,9 @@ import trace_remote as tr
 from trace_remote.cli import main
 from trace_remote.cli.arguments import build_parser
 
-RECIPES = Path(__file__).parents[1] / "recipes"
+ROOT = Path(__file__).parents[1]
+RECIPES = ROOT / "recipes"
+PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
 @pytest.fixture
@@ -162,6 +164,7 @@ def test_recipes(tmp_path, monkeypatch, capsys):
     assert Path("store/report/index.html").exists()
 
 
+@pytest.mark.slow
 def test_editing_recipes(tiny_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("trace_remote.editing.tuning.read_edits", lambda name: tr.read_edits(name)[:1])
@@ -172,6 +175,7 @@ def test_editing_recipes(tiny_folder, tmp_path, monkeypatch, capsys):
     assert len(list(Path("store").glob("edit*.png"))) == 2
 
 
+@pytest.mark.quick  # it ends before the model is loaded
 @pytest.mark.parametrize("args", [["check"], ["study", "openai-community/gpt2"]])
 def test_a_server_that_is_down_gets_one_line(args, capsys):
     assert run(*args, "--remote") == 1
@@ -179,29 +183,66 @@ def test_a_server_that_is_down_gets_one_line(args, capsys):
     assert "http://127.0.0.1:9 is down" in line
 
 
-def test_the_manuals_python_examples_run(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_the_manuals_python_examples_run(tmp_path, monkeypatch, subtests):
+    """A page's examples share their names. All pages share a folder, since some read the store that usage.md fills."""
     monkeypatch.chdir(tmp_path)
     names = {}
-    for page in ("usage.md", "results.md", "editing.md", "closer.md", "comparing.md", "architecture.md"):
-        (example,) = re.findall(r"```python\n(.*?)```", (RECIPES.parent / "docs" / page).read_text(), re.S)
-        exec(example, names.setdefault(page, {}))
+    for page in dict.fromkeys(["usage.md", "results.md", "editing.md", "closer.md", "comparing.md", *PAGES]):
+        names[page] = {"__name__": "__main__"}
+        with subtests.test(page):
+            for example in re.findall(r"^```python\n(.*?)^```", PAGES[page], re.S | re.M):
+                exec(compile(example, f"an example in {page}", "exec"), names[page])
     capitals = sum(fact.relation == "capital" for fact in names["usage.md"]["facts"])
     assert names["results.md"]["capitals"].sizes["prompt"] == capitals
     assert list(names["editing.md"]["results"].greedy.values[:, 0] == "Rome") == [False, True]
     assert names["closer.md"]["patched"].sizes["branch"] == 3
     assert names["comparing.md"]["effects"].shape == (1, 2, 5, 2)
-    assert tr.open_store("own")["skipping"].p_skipped.sizes == {"model": 1, "prompt": 2, "layer": 6}
+    assert names["models.md"]["steered"].p_clean.item() != names["models.md"]["plain"].p_clean.item()
     assert Path("aie.pdf").exists()
     assert Path("store/report/index.html").exists()
 
 
+def test_an_experiment_written_with_plan_and_label_still_runs(tiny, tiny_facts, tmp_path):
+    """This is the example in the manual of release 0.3.0."""
+    from trace_remote.experiments.experiment import scoring_case
+
+    class Skipping(tr.Experiment):
+        name = "skipping"
+        dims = {"p_skipped": ("layer",)}
+
+        def settings(self):
+            return {}
+
+        def plan(self, model, fact, encoding, prepared):
+            def without(layer):
+                return tuple((module, encoding.last, layer, layer + 1, "zero") for module in ("attn", "mlp"))
+
+            return scoring_case(encoding, [("clean", without(layer)) for layer in range(model.layers)])
+
+        def label(self, model, encoding, answer):
+            return {"p_skipped": answer["p"].numpy()}
+
+    tr.run(tiny, Skipping(), tiny_facts[:2], store=tmp_path)
+    skipped = tr.open_store(tmp_path)["skipping"].p_skipped
+    assert skipped.sizes == {"model": 1, "prompt": 2, "layer": tiny.layers}
+    assert ((skipped > 0) & (skipped < 1)).all()
+
+
 def test_the_manuals_commands_parse():
-    pages = [RECIPES.parent / "README.md", *RECIPES.parent.glob("docs/*.md")]
-    text = "\n".join(page.read_text() for page in pages).replace("\\\n", " ")
+    text = "\n".join(PAGES.values()).replace("\\\n", " ")
     commands = re.findall(r"^trace-remote (.*)", text, re.M)
     assert len(commands) > 15
     for command in commands:
         assert build_parser().parse_args(shlex.split(command, comments=True)).command == command.split()[0]
+
+
+def test_every_option_has_a_help_text():
+    (commands,) = (action.choices for action in build_parser()._actions if action.dest == "command")
+    assert len(commands) > 10
+    assert not [
+        (name, option.dest) for name, parser in commands.items() for option in parser._actions if not option.help
+    ]
 
 
 def libraries_loaded(*args):

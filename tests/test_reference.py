@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from oracle import Oracle
 
 import trace_remote as tr
 
+REFERENCE = Path(__file__).parent / "reference"
 ROME = tr.Fact("The capital of Roman Republic is", "Roman Republic", "Rome")
 SIGMAS = {
     "openai-community/gpt2": 0.13445,
@@ -34,20 +36,32 @@ def assert_reference(model, reference):
         np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", SIGMAS)
-def test_every_reference_trace_and_sigma(name, trained, shared):
-    model = trained(name)
+MODELS = [pytest.param(name, marks=[pytest.mark.quick] * (name == "openai-community/gpt2")) for name in SIGMAS]
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, trained):
+    """As a fixture, it has pytest run one model's tests together, so that each model is loaded once."""
+    return trained(request.param)
+
+
+def test_traces_equal_the_rome_authors_to_2e_5(model):
     assert model.path == "packed"
     references = [
-        each for each in json.loads((shared / "reference/rome_traces.json").read_text()) if each["model"] == name
+        each for each in json.loads((REFERENCE / "rome_traces.json").read_text()) if each["model"] == model.name
     ]
     assert len(references) == 2
     for reference in references:
         assert_reference(model, reference)
 
+
+def test_sigma_of_the_bundled_names_is_near_that_of_known_1000(model):
+    assert tr.Noise().level(model) / 3 == pytest.approx(SIGMAS[model.name], rel=0.03)
+
+
+def test_sigma_of_known_1000_equals_the_rome_authors(shared, model):
     subjects = [row["subject"] for row in json.loads((shared / "data/known_1000.json").read_text())]
-    assert tr.Noise(subjects=subjects).level(model, "") / 3 == pytest.approx(SIGMAS[name], abs=2e-5)
-    assert tr.Noise().level(model, "") / 3 == pytest.approx(SIGMAS[name], rel=0.03)
+    assert tr.Noise(subjects=subjects).level(model) / 3 == pytest.approx(SIGMAS[model.name], abs=2e-5)
 
 
 def test_noise_that_barely_bites_is_kept_and_flagged(trained):
@@ -82,8 +96,8 @@ def test_gpt2_knows_at_least_100_bundled_facts_by_greedy_decoding(trained):
         assert generated.equal(whole.input_ids) == (fact in known)
 
 
-def test_word_similarities_match_the_paper(shared):
-    with (shared / "reference/similarity.csv").open() as file:
+def test_word_similarities_match_the_paper():
+    with (REFERENCE / "similarity.csv").open() as file:
         rows = list(csv.DictReader(file))
     found = [tr.analysis.similarity(row["a"], row["b"]) for row in rows]
     np.testing.assert_allclose(found, [float(row["similarity"]) for row in rows], rtol=0, atol=0.01)

@@ -1,0 +1,41 @@
+"""Which tests are left to `make test-slow`: those that use a trained model, another process or an NDIF server.
+
+The rule reads a test's source, and that of the fixtures, helpers and constants that the test names. So a new test
+lands in its tier unasked. The markers `slow` and `quick` overrule it.
+"""
+
+import ast
+import functools
+import re
+from pathlib import Path
+
+SLOW_NAMES = {"trained", "subprocess", "control"}  # conftest's loader of trained models; control runs the NDIF server
+TRAINED_MODEL = re.compile(r"(openai-community|distilbert|HuggingFaceTB|EleutherAI)/[\w.-]+")
+
+
+@functools.cache
+def definitions(file: Path) -> dict[str, ast.AST]:
+    """The file's functions, classes and constants, with those that it imports from the files beside it."""
+    found = {}
+    for node in ast.parse(file.read_text()).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found[node.name] = node
+        elif isinstance(node, ast.Assign):
+            found |= {name.id: node for target in node.targets for name in ast.walk(target) if hasattr(name, "id")}
+        elif isinstance(node, ast.ImportFrom) and (beside := file.with_name(f"{node.module}.py")).exists():
+            found = definitions(beside) | found
+    return found
+
+
+def is_slow(file: Path, names: set[str]) -> bool:
+    """`names` are those of a test in `file` and of its fixtures."""
+    defined, waiting, seen = definitions(file), set(names), set()
+    while waiting:
+        name = waiting.pop()
+        seen.add(name)
+        for node in ast.walk(defined[name]) if name in defined else ():
+            if isinstance(node, ast.Constant) and TRAINED_MODEL.fullmatch(str(node.value)):
+                return True
+            if isinstance(node, ast.Name) and node.id not in seen:
+                waiting.add(node.id)
+    return bool(seen & SLOW_NAMES)
