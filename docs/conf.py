@@ -1,4 +1,4 @@
-"""The site that `make docs` builds. The pages are plain Markdown: what only Sphinx understands is added to them here."""
+"""The site that `make docs` builds. The pages are plain Markdown; what only Sphinx understands is added here."""
 
 import inspect
 import re

@@ -4,7 +4,6 @@
 which also keeps it out of the API reference.
 """
 
-import dataclasses
 import inspect
 import re
 
@@ -22,6 +21,10 @@ PUBLIC = {
 
 def section(doc, *titles):
     return "".join(re.findall(rf"^(?:{'|'.join(titles)}):\n((?:    .*\n|\n)*)", doc + "\n", re.M))
+
+
+def is_private(member):
+    return ":meta private:" in (inspect.getdoc(member) or "")
 
 
 def unnamed(function, doc):
@@ -46,14 +49,14 @@ def function_lacks(function, is_shown_elsewhere=False):
 def class_lacks(kind):
     doc = inspect.cleandoc(kind.__doc__ or "")
     lacks = [] if ">>>" in section(doc, "Examples") else ["an example"]
-    if dataclasses.is_dataclass(kind) or inspect.isfunction(kind.__init__):
+    if inspect.isfunction(kind.__init__) and not is_private(kind.__init__):
         lacks += unnamed(kind.__init__, doc)
     bases = [base for base in kind.__mro__ if base.__module__.startswith("trace_remote")]
     for name, member in vars(kind).items():
         # An override is documented where the method is first defined.
         if name.startswith("_") or any(name in vars(base) for base in bases[1:]):
             continue
-        if ":meta private:" in (inspect.getdoc(getattr(kind, name)) or ""):
+        if is_private(getattr(kind, name)):
             continue
         if isinstance(member, property):
             lacks += [] if member.__doc__ else [f"{name}: a docstring"]
