@@ -3,6 +3,8 @@
 It shares no code with the package, so it is independent truth for the tests, and the baseline for the benchmarks.
 """
 
+import copy
+
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -46,21 +48,25 @@ class Request:
         self.essence, self.essence_last = ids(f"{request.subject} is a"), len(ids(request.subject)) - 1
 
     def at_subject(self, hf, module):
-        return [values[range(len(self.lasts)), self.lasts] for values in seen(hf, module, self.prompts)]
+        return [values[range(len(self.lasts)), list(self.lasts)] for values in seen(hf, module, self.prompts)]
 
 
-def shift(hf, module, request, norm, clamp, steps=20):
-    """What to add to the module's output at the last subject token."""
+def shift(hf, module, request, norm, clamp, steps=20, rate=0.5, reader=None):
+    """What to add to the module's output at the last subject token.
+
+    With a `reader`, each token from there on gets that times the product of its key with the reader.
+    """
     ids = _batch(hf, [prompt + request.target[:-1] for prompt in request.prompts] + [request.essence])
     lasts = [*request.lasts, request.essence_last]
     delta = torch.zeros(hf.config.get_text_config().hidden_size, device=hf.device, requires_grad=True)
     where = torch.nn.functional.one_hot(torch.tensor(lasts), ids.shape[1]).to(hf.device)[..., None]
 
     def add(_, inputs, output):
-        moved = _tensor(output) + (where * delta).reshape(_tensor(output).shape).to(_tensor(output))
+        shares = where if reader is None else where.cumsum(1) * (inputs[0].reshape(*ids.shape, -1) @ reader[:, None])
+        moved = _tensor(output) + (shares * delta).reshape(_tensor(output).shape).to(_tensor(output))
         return (moved, *output[1:]) if isinstance(output, tuple) else moved
 
-    optimiser, original = torch.optim.Adam([delta], lr=0.5), None
+    optimiser, original = torch.optim.Adam([delta], lr=rate), None
     hf.requires_grad_(False)
     for step in range(steps):
         optimiser.zero_grad()
@@ -91,6 +97,24 @@ def rome(hf, projection, request, inverse_moment, clamp, key):
     return torch.outer(shift(hf, projection, request, norm, clamp), direction) / divisor
 
 
+def fitted_rome(hf, projection, request, second_moment, clamp, held=(), **descent):
+    """The change to the matrix with key="fitted". The key at the last token of each `held` text is counted in C."""
+    request = copy.copy(request)
+    request.prompts, request.lasts = zip(
+        *[(prompt, last) for prompt, last in zip(request.prompts, request.lasts, strict=True) if last], strict=True
+    )
+    keys, values = request.at_subject(hf, projection)
+    for text in held:
+        other = seen(hf, projection, [text])[0][0, -1].double()
+        second_moment = second_moment + torch.outer(other, other)
+    key = keys.mean(0).double()
+    direction = torch.linalg.inv(second_moment) @ key
+    reader = (direction / (direction @ key)).float()
+    return torch.outer(
+        shift(hf, projection, request, values.norm(dim=1).mean(), clamp, reader=reader, **descent), reader
+    )
+
+
 def memit(hf, block, projections, requests, moments, weight, clamp):
     """Changes the weights, lowest layer first. `block` is the last edited one."""
 
@@ -98,7 +122,7 @@ def memit(hf, block, projections, requests, moments, weight, clamp):
         return torch.stack([request.at_subject(hf, block)[1].mean(0) for request in requests])
 
     targets = states()
-    targets += torch.stack([shift(hf, block, *own, clamp) for own in zip(requests, targets.norm(dim=1), strict=True)])
+    targets += torch.stack([shift(hf, block, *aim, clamp) for aim in zip(requests, targets.norm(dim=1), strict=True)])
     for done, (projection, second_moment) in enumerate(zip(projections, moments, strict=True)):
         keys = torch.stack([request.at_subject(hf, projection)[0].mean(0) for request in requests]).double().T
         residuals = ((targets - states()) / (len(projections) - done)).double().T

@@ -11,8 +11,7 @@ from agreement import NOISE, assert_restoration, own, traced
 import trace_remote as tr
 from trace_remote.backends.local import overlay
 from trace_remote.data.bundled import noise_subjects
-from trace_remote.editing import statistics
-from trace_remote.editing.methods import Memit
+from trace_remote.editing import harm, lookalikes, retries, statistics
 from trace_remote.editing.statistics import Statistics
 from trace_remote.editing.texts import own_text, prefixes
 from trace_remote.engine.editing.changes import product
@@ -99,18 +98,58 @@ def test_rome_with_the_mean_key(module):
     assert_close(found, oracle.rome(hf, hf.get_submodule(path), theirs, inverse, 2, "mean"))
 
 
+@pytest.mark.parametrize(
+    ("name", "request_", "options"),
+    [
+        ("gpt2", REQUESTS[1], {}),
+        ("llama", REQUESTS[0], {}),
+        ("llama", REQUESTS[1], {"module": "attn", "steps": 7, "rate": 0.2}),
+        ("gpt2", tr.EditRequest("{} is located in", "A", "Rome"), {}),
+    ],
+    ids=["gpt2", "llama", "options", "position 0"],
+)
+def test_rome_with_the_fitted_key(name, request_, options, monkeypatch):
+    monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3, 3, 6))
+    model, hf = load(name), families.build(name)
+    ((path, found),) = unchecked(model, request_, tr.Rome(layer=1, clamp=2, **options)).items()
+    theirs = oracle.Request(model.tokenizer, request_, prefixes(model))
+    assert (theirs.lasts[0] == 0) == (request_.subject == "A")
+    descent = {name: value for name, value in options.items() if name != "module"}
+    projection, moment = hf.get_submodule(path), ridged_moment(model, hf, path)
+    assert_close(found, oracle.fitted_rome(hf, projection, theirs, moment, 2, **descent))
+    published = oracle.rome(hf, projection, theirs, moment.inverse(), 2, "mean")
+    assert (found - published).norm() > 0.1 * published.norm()
+
+
+def test_a_probed_rome_holds_look_alikes_still(monkeypatch):
+    # A random model passes no check, and only the first try is at issue.
+    monkeypatch.setattr(retries, "misses", lambda model, requests: {})
+    monkeypatch.setattr(retries, "damage", lambda model: 1.0)
+    monkeypatch.setattr(harm.Prober, "harms", lambda *args: {})
+    monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3, 3, 6))
+    model, hf, request = load("gpt2", n_inner=256), families.build("gpt2", n_inner=256), REQUESTS[1]
+    method = tr.Rome(layer=1, clamp=2)
+    ((path, change),) = tr.edit(model, request, method=method, tokens=TOKENS).changes.items()
+    names = [guard.subject for guard in lookalikes.guards(request)]
+    assert "The London Tower" in names
+    held, projection = model.tokenizer(names)["input_ids"], hf.get_submodule(path)
+    theirs = oracle.Request(model.tokenizer, request, prefixes(model))
+    assert_close(product(change), oracle.fitted_rome(hf, projection, theirs, ridged_moment(model, hf, path), 2, held))
+    keys = torch.stack([oracle.seen(hf, projection, [ids])[0][0, -1] for ids in held])
+    assert (keys @ product(change).T).norm() < 0.1 * (keys @ unchecked(model, request, method)[path].T).norm()
+
+
 @pytest.mark.parametrize("guard", [0, 0.5])
-def test_memit_in_batches_equals_one_target_at_a_time(guard, monkeypatch):
-    if guard:  # as if three requests were half way to many
-        monkeypatch.setattr(Memit, "constants", Memit.constants | {"guard_from": 2, "guard_full": 4})
+def test_memit_in_batches_equals_one_target_at_a_time(guard):
+    many = {"guard_from": 2, "guard_full": 4} if guard else {}  # three requests are then half way to many
     model, hf = load("llama", num_hidden_layers=8), families.build("llama", num_hidden_layers=8)
-    found = unchecked(model, REQUESTS, "memit", layer=3, strength=0.75)
+    found = unchecked(model, REQUESTS, tr.Memit(layer=3, clamp=0.75, **many))
     assert list(found) == [f"model.layers.{layer}.mlp.down_proj" for layer in (2, 3)]
     projections = [hf.get_submodule(path) for path in found]
     before = [projection.weight.detach().clone() for projection in projections]
     requests = [oracle.Request(model.tokenizer, request, prefixes(model)[2::4]) for request in REQUESTS]
     moments = [ridged_moment(model, hf, path, guard) for path in found]
-    oracle.memit(hf, hf.model.layers[3], projections, requests, moments, Memit.constants["caution"] * 48, 0.75)
+    oracle.memit(hf, hf.model.layers[3], projections, requests, moments, 4 * 48, 0.75)
     for change, projection, weight in zip(found.values(), projections, before, strict=True):
         assert_close(change, projection.weight - weight)
 
@@ -133,9 +172,9 @@ def test_statistics_come_in_one_pass_and_are_cached_by_the_weights(tmp_path, mon
     monkeypatch.setattr(statistics, "second_moments", lambda *args: calls.append(args[3]) or measure(*args))
 
     def moments():
-        own = Statistics(model, tr.read_corpus(tmp_path / "text.txt"), 300)
-        own.prepare(sites)
-        return [own.moment(site) for site in sites]
+        measured = Statistics(model, tr.read_corpus(tmp_path / "text.txt"), 300)
+        measured.prepare(sites)
+        return [measured.moment(site) for site in sites]
 
     first = moments()
     (texts,) = calls
@@ -175,6 +214,13 @@ def test_the_sweep_runs_once_and_can_be_overruled(caplog, monkeypatch):
         ("llama", {"layer": 4}, "from 0 to 3"),
         ("llama", {"method": "mend"}, "choose from rome, memit, ft, ft-l"),
         ("llama", {"strength": 0}, "above 0"),
+        ("llama", {"clamp": math.nan}, "The clamp is nan"),
+        ("llama", {"steps": 1.5}, "whole number"),
+        ("llama", {"step": 30}, "write steps="),
+        ("llama", {"method": "ft", "clamp": 3}, "no option 'clamp'"),
+        ("llama", {"method": "memit", "key": "mean"}, "Only ROME"),
+        ("llama", {"method": tr.Rome}, r"write Rome\(\)"),
+        ("llama", {"method": tr.Rome(clamp=3), "strength": 4}, "give one of them"),
     ],
 )
 def test_impossible_settings_are_refused(name, options, cause):

@@ -104,7 +104,7 @@ def test_an_edited_model_is_traced_beside_the_unedited_one(model, louvre, tmp_pa
 def test_lower_precisions_take_an_edit_and_make_one(options, tmp_path):
     families.build("llama", hidden_size=128, intermediate_size=128).save_pretrained(tmp_path)
     exact, rounded = (
-        tr.load(tmp_path, tokenizer=families.tokenizer(), device_map="cpu", **own) for own in ({}, options)
+        tr.load(tmp_path, tokenizer=families.tokenizer(), device_map="cpu", **given) for given in ({}, options)
     )
     request = tr.EditRequest("The capital of {}", "Peru", "is", old="was")
     nll = tr.evaluate(rounded, request, generate=False).nll_rewrite.sel(target="new").item()

@@ -92,9 +92,7 @@ def test_scores_follow_their_definitions(tiny, tmp_path):
 
 def test_a_method_is_scored_in_turn_and_resumes(tiny, tmp_path, monkeypatch):
     made, make = [], evaluation.make
-    monkeypatch.setattr(
-        evaluation, "make", lambda method, batch, check: made.append(batch) or make(method, batch, check)
-    )
+    monkeypatch.setattr(evaluation, "make", lambda *args, scored: made.append(args[1]) or make(*args, scored))
 
     def interrupt(name, done, total):
         if done == 2:
@@ -172,7 +170,9 @@ def test_the_first_stored_evaluation_opens_whole():
     for name in ("format-1-edits", "format-1-edits.nc"):
         store = tr.open_store(samples / name)
         found = {
-            experiment: {name: [list(own.dims), str(own.values.ravel()[-1])] for name, own in store[experiment].items()}
+            experiment: {
+                name: [list(array.dims), str(array.values.ravel()[-1])] for name, array in store[experiment].items()
+            }
             for experiment in store
         }
         assert found == expected

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import trace_remote as tr
 from trace_remote.cli import main
-from trace_remote.editing import harm, lookalikes, methods, retries, texts
+from trace_remote.editing import harm, lookalikes, retries, texts
+from trace_remote.editing.methods import value_editing
 from trace_remote.editing.texts import model_cache
 from trace_remote.engine.editing.changes import product
 
@@ -97,9 +98,11 @@ def test_text_that_loops_is_seen(model):
 def test_requests_that_keep_doing_harm_are_left_out_of_a_batch(model, monkeypatch):
     requests, harms = tr.read_edits("builtin")[:3], harm.Prober.harms
 
-    def looping(self, changes, own):
-        found = harms(self, changes, own)
-        return {request: harm.Harm(found[request].probes[:1], "a a a a" * (request == requests[1])) for request in own}
+    def looping(self, changes, group):
+        found = harms(self, changes, group)
+        return {
+            request: harm.Harm(found[request].probes[:1], "a a a a" * (request == requests[1])) for request in group
+        }
 
     monkeypatch.setattr(harm.Prober, "harms", looping)
     edit = tr.edit(model, requests, method="memit", layer=2, strength=1.5, tokens=4000)
@@ -123,9 +126,13 @@ def test_an_object_must_end_where_a_word_ends(model):
     with longer.applied(model):
         assert written(model, request.prompt).startswith("19th")
         assert tr.evaluate(model, request, generate=False).exact_rewrite.item() == 0
-        with tr.edit(model, request, probe=False, **SETTINGS).applied(model):
-            said = written(model, request.prompt)
-    assert said.startswith("19") and not said[2].isalnum()
+        # The model gives the object's token already, so an edit that is too weak to matter must not pass.
+        with pytest.raises(tr.RefusedEditError, match="the model says '19th'"):
+            tr.edit(model, request, probe=False, **SETTINGS | {"strength": 1e-3})
+        repaired = tr.edit(model, request, method="ft", layer=3, strength=0.5, probe=False)
+        with repaired.applied(model):
+            assert written(model, request.prompt).startswith("19.")
+    assert repaired.requests[0]["repairs"] == 1
 
 
 WORDS = st.text("abcXYZé", min_size=1, max_size=5)
@@ -163,8 +170,8 @@ def small(monkeypatch):
 
 @pytest.fixture
 def optimised(monkeypatch):
-    goals, find = [], methods.find_shifts
-    monkeypatch.setattr(methods, "find_shifts", lambda *args: goals.extend(args[4]) or find(*args))
+    goals, find = [], value_editing.find_shifts
+    monkeypatch.setattr(value_editing, "find_shifts", lambda *args: goals.extend(args[4]) or find(*args))
     return goals
 
 

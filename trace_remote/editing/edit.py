@@ -40,7 +40,7 @@ class Edit:
 
     Examples:
         >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
-        >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+        >>> edit = tr.edit(model, request, method="ft", layer=4, strength=2, check=False)
         >>> edit.base.name, edit.requests[0]["new"], edit.failed
         ('distilbert/distilgpt2', 'Rome', [])
     """
@@ -89,7 +89,7 @@ class Edit:
 
         Examples:
             >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
-            >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+            >>> edit = tr.edit(model, request, method="ft", layer=4, strength=2, check=False)
             >>> edit.apply(model)
             >>> model.edits == [edit.label]
             True
@@ -128,7 +128,7 @@ class Edit:
 
         Examples:
             >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
-            >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+            >>> edit = tr.edit(model, request, method="ft", layer=4, strength=2, check=False)
             >>> edit.apply(model)
             >>> edit.undo(model)
             >>> model.edits
@@ -150,7 +150,7 @@ class Edit:
 
         Examples:
             >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
-            >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+            >>> edit = tr.edit(model, request, method="ft", layer=4, strength=2, check=False)
             >>> with edit.applied(model):
             ...     tr.own_answer(model, request.prompt, request.subject).object
             'Rome'
@@ -172,7 +172,7 @@ class Edit:
 
         Examples:
             >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
-            >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+            >>> edit = tr.edit(model, request, method="ft", layer=4, strength=2, check=False)
             >>> edit.save("rome.safetensors").name
             'rome.safetensors'
         """
@@ -192,7 +192,7 @@ class Edit:
 
         Examples:
             >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
-            >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+            >>> edit = tr.edit(model, request, method="ft", layer=4, strength=2, check=False)
             >>> (edit.export(model, "edited") / "config.json").exists()
             True
         """
@@ -248,7 +248,7 @@ def load_edit(path: str | os.PathLike) -> Edit:
 
     Examples:
         >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
-        >>> edit = tr.edit(model, request, layer=1, strength=4, tokens=4000, check=False)
+        >>> edit = tr.edit(model, request, method="ft", layer=4, strength=2, check=False)
         >>> tr.load_edit(edit.save("rome.safetensors")).label == edit.label
         True
     """
