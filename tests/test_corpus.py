@@ -1,9 +1,11 @@
 """Reference paragraphs, from files and from a stand-in for Wikipedia."""
 
+import email.utils
 import gzip
 import json
 import re
 import textwrap
+import time
 from dataclasses import replace
 
 import loopback
@@ -53,7 +55,7 @@ PAGES |= {f"Town {number}": f"Town {number} lies in Peru.\n\n== Sights ==\nIn Pe
 
 def media_wiki(path, query, headers):
     """The Action API as documented, on a wiki whose limit on introductions is lower than we ask for."""
-    if not re.fullmatch(r"trace-remote/\S+ \(.+\) requests/\S+", headers["User-Agent"]):
+    if not re.fullmatch(r"trace-remote/\S+ \(.+\) httpx/\S+", headers["User-Agent"]):
         return 403, {}, b"Please set a user-agent"
     assert (query["action"], query["format"], query["formatversion"], query["maxlag"]) == ("query", "json", "2", "5")
     assert (query["prop"], "explaintext" in query, int(query["exlimit"]) <= 20) == ("extracts", True, True)
@@ -112,6 +114,25 @@ def test_wikipedia_is_given_the_time_that_it_asks_for(wiki):
     with pytest.raises(UnreachableError, match="read permission"):
         tr.read_corpus("wikipedia").about(["Town 58"])
     assert tr.read_corpus("wikipedia").about(["Town 58"])["Town 58"]
+
+
+def test_redirects_are_followed_and_waits_are_bounded(wiki):
+    requests, first, waits = wiki
+    soon = email.utils.formatdate(time.time() + 60, usegmt=True)
+    first += [(502, {}, b""), (502, {}, b""), (503, {"Retry-After": soon}, b""), (429, {"Retry-After": 9999}, b"")]
+    first += [(301, {"Location": "/moved"}, b""), (200, {}, {})]
+    assert tr.read_corpus("wikipedia").about(["Peru"]) == {"Peru": []}
+    assert waits[1:] == [0, 2, pytest.approx(60, abs=20), 120]
+    assert requests[-1][0] == "/moved"
+    assert requests[-1][2]["User-Agent"].startswith("trace-remote/")
+
+
+def test_a_server_that_is_gone_is_tried_only_twice(wiki, monkeypatch):
+    with loopback.serving(media_wiki) as (address, _):
+        monkeypatch.setenv("TRACE_REMOTE_WIKIPEDIA", address)
+    with pytest.raises(UnreachableError, match="no connection"):
+        tr.read_corpus("wikipedia").about(["Peru"])
+    assert wiki[2] == [wikipedia.PAUSE_SECONDS, 0]
 
 
 def test_only_the_public_sets_go_to_wikipedia_unasked(wiki, tiny, tmp_path, caplog):

@@ -1,6 +1,7 @@
 """The engine's paths against the oracle, the laws of the methods, and what must not affect a result."""
 
 import copy
+from pathlib import Path
 
 import families
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trace_remote as tr
+from trace_remote.engine import tracing
 from trace_remote.engine.patching import cases as engine_job
 from trace_remote.engine.patching.cases import run_job
 from trace_remote.models.model import PATHS
@@ -206,6 +208,29 @@ def test_running_out_of_memory_retries_smaller(tiny, monkeypatch):
     most = 0
     with pytest.raises(tr.TraceError, match="out of memory on the smallest pass"):
         tr.restore(model, FACT)
+
+
+def test_a_trace_that_forgets_an_edit_fails(tiny):
+    path, ids = tiny.layout["mlp_projection"][1], torch.tensor([[1, 2, 3]])
+    edited = tiny.layout | {"changes": {path: (torch.ones_like(tiny.hf.get_submodule(path).weight),)}}
+
+    def logits(model, layout, stop):
+        tracing.apply_changes(model, layout, stop=stop)
+        return model.output.logits
+
+    def run(layout, stop):
+        return tiny.call(lambda model: tracing.run_trace(model, layout, logits, stop, input_ids=ids))
+
+    assert not torch.allclose(run(edited, None), run(tiny.layout, (0, "")))
+    with pytest.raises(RuntimeError, match=f"logits ignored the edit of {path}"):
+        run(edited, (1, "mlp"))
+
+
+def test_every_trace_starts_in_run_trace():
+    """Only two traces come before there is a layout, and so before there can be an edit."""
+    sources = Path(tr.__file__).parent.rglob("*.py")
+    starts = [source.name for source in sources for _ in range(source.read_text().count("model.trace("))]
+    assert sorted(starts) == ["discovery.py", "host.py", "tracing.py"]
 
 
 def test_an_overflow_is_refused_and_not_stored(tiny, tmp_path):

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import families
 import pytest
@@ -60,6 +62,25 @@ def test_a_damaged_store_is_mended(study, tmp_path):
     study()
     next((tmp_path / "store" / "severing").rglob("*.nc")).write_bytes(b"")
     assert study()
+
+
+def test_results_with_no_witness_are_checked_on_the_model(study, tmp_path):
+    study()
+    next((tmp_path / "store" / "severing").rglob("witness.json")).unlink()
+    assert [study(), study()] == [True, False]
+    assert len(list((tmp_path / "store" / "severing").iterdir())) == 1
+
+
+def test_a_finished_study_imports_no_torch(study, tiny_facts, tmp_path):
+    study()
+    facts = [(fact.prompt, fact.subject, fact.object) for fact in tiny_facts]
+    script = (
+        f"import sys, trace_remote as tr; model = tr.LazyModel({str(tmp_path / 'model')!r});"
+        f"tr.study(model, [tr.Fact(*fact) for fact in {facts!r}], 2, experiments=[tr.Severing()]);"
+        "assert 'torch' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_it_needs_no_cache(study, tmp_path, monkeypatch):

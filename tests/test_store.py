@@ -19,6 +19,7 @@ from tokenizers import normalizers
 
 import trace_remote as tr
 from trace_remote.backends.local import model as local
+from trace_remote.experiments import answers
 from trace_remote.store import run as run_module
 
 SAMPLES = Path(__file__).parent / "stores"
@@ -36,6 +37,19 @@ def computed(monkeypatch):
     monkeypatch.setattr(local, "JOB_SECONDS", 0)
     monkeypatch.setattr(local, "run_job", noting)
     return jobs
+
+
+@pytest.fixture
+def tried(monkeypatch):
+    """Lists the prompts on which the model was tried, to see whether it knows their facts."""
+    prompts, replies = [], answers.replies
+
+    def noting(model, asked, *args):
+        prompts.extend(prompt for prompt, _ in asked)
+        return replies(model, asked, *args)
+
+    monkeypatch.setattr(answers, "replies", noting)
+    return prompts
 
 
 def assert_same(found, expected):
@@ -104,13 +118,14 @@ def test_an_interrupted_run_goes_on_where_it_stopped(tiny, tiny_facts, tmp_path,
     assert_same(resumed, tr.restore(tiny, tiny_facts[:5]))
 
 
-def test_raising_n_computes_only_the_new_facts(tiny, tiny_facts, tmp_path, computed):
+def test_raising_n_computes_only_the_new_facts(tiny, tiny_facts, tmp_path, computed, tried):
     tr.study(tiny, tiny_facts, 3, tmp_path)
     computed.clear()
+    tried.clear()
     assert tr.study(tiny, tiny_facts, 2, tmp_path).results["severing"].sizes["prompt"] == 2
-    assert not computed
+    assert (tried, computed) == ([], [])
     tr.study(tiny, tiny_facts[:4], 4, tmp_path)
-    assert len(computed) == 4  # one fact: selection and three experiments
+    assert (len(tried), len(computed)) == (1, 3)  # one fact, and three experiments on it
 
 
 def test_large_runs_are_merged_into_files_of_bounded_size(tiny, tiny_facts, tmp_path, computed, monkeypatch):
@@ -217,11 +232,12 @@ def test_known_records_what_it_skipped_and_why(tiny, tiny_facts, tmp_path, caplo
     wrong = tr.Fact(tiny_facts[0].prompt, tiny_facts[0].subject, "Zzz")
     too_long = tr.Fact("word " * 2000 + "{} is", "Peru", "Lima")
     facts = [wrong, too_long, *tiny_facts[:3], tiny_facts[0]]
+    first_token = tiny.tokenizer.decode(tiny.tokens.encode(tiny_facts[0].text, len(wrong.prompt)).object[:1])
     for _ in range(2):
         known = tr.known(tiny, facts, n=2, store=tmp_path)
         assert known == tiny_facts[:2]
         assert list(known.skipped) == [wrong, too_long]
-        assert tiny_facts[0].object in known.skipped[wrong]
+        assert known.skipped[wrong] == f"the model says {first_token!r}"
         assert "shorten it" in known.skipped[too_long]
     assert tr.open_store(tmp_path)["selection"].sizes["prompt"] == 4
     assert len(tr.known(tiny, facts, n=10)) == 3
@@ -255,15 +271,19 @@ def test_kills_at_random_moments_while_two_runs_share_a_store(tmp_path):
     assert "equal to an unbroken run" in done.stdout
 
 
-def test_an_interrupted_choice_of_facts_keeps_what_it_has_seen(tiny, tiny_facts, tmp_path, computed):
+def test_an_interrupted_choice_of_facts_keeps_what_it_has_seen(tiny, tiny_facts, tmp_path, tried, monkeypatch):
+    monkeypatch.setattr(tiny, "facts_at_once", 1)  # four facts are then tried at a time
+    choose = partial(tr.known, tiny, tiny_facts, 8, keep_copies=True, store=tmp_path)
+
     def interrupt(name, done, total):
         if done == 5:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        tr.known(tiny, tiny_facts, 8, store=tmp_path, progress=interrupt)
-    assert tr.known(tiny, tiny_facts, 8, store=tmp_path) == tiny_facts[:8]
-    assert len(computed) == 9
+        choose(progress=interrupt)
+    assert len(tried) == 8
+    assert choose() == tiny_facts[:8]
+    assert tried[8:] == tried[4:8]  # only those that were in hand are tried again
 
 
 def test_a_tokenizer_that_splits_otherwise_gets_no_stored_results(tiny, tiny_facts, tmp_path):

@@ -2,7 +2,15 @@
 
 
 class TraceError(ValueError):
-    """A mistake or a limit. Its message is one line that gives the cause and the remedy."""
+    """A mistake or a limit that you can do something about. Its message is one line with the cause and the remedy.
+
+    Examples:
+        >>> try:
+        ...     tr.Fact("{} is in", "Rome", "")
+        ... except tr.TraceError as error:
+        ...     print(error)
+        The object is '': give it as text that is not empty.
+    """
 
 
 class CallError(TraceError, TypeError):
@@ -10,7 +18,17 @@ class CallError(TraceError, TypeError):
 
 
 class RefusedEditError(TraceError):
-    """An edit that failed its checks. `probes` has what its last try did to other subjects."""
+    """Raised by `edit` when an edit fails its checks for harm to the rest of the model.
+
+    Args:
+        message: Which check failed, and what to try.
+        probes: What the last try did to prompts about other subjects, as a dict for each prompt. It is kept as the
+            attribute `probes`.
+
+    Examples:
+        >>> issubclass(tr.RefusedEditError, tr.TraceError)  # so `except tr.TraceError` catches it too
+        True
+    """
 
     def __init__(self, message: str, probes: list[dict] | None = None) -> None:
         super().__init__(message)

@@ -27,11 +27,33 @@ EFFICIENCY = 0.7
 
 @dataclass(frozen=True)
 class Check:
+    """What a study of a model would take, as `check` estimates it.
+
+    Attributes:
+        name: The model's name on the Hub, or its folder.
+        parameters: The number of its parameters.
+        layers: The number of its transformer blocks.
+        modules: The module that was found for each role, such as "mlp", with * in place of the layer's number.
+        path: The way in which its patched runs would be computed: see `Model`.
+        reason: Why that way is not the fastest one, "packed"; empty if it is.
+        device: Where the model would run.
+        precision: The dtype or the quantisation of its weights.
+        weight_bytes: The memory that its weights would take.
+        working_bytes: The memory that a study needs besides the weights.
+        free_bytes: The memory that is free on the device now.
+        facts: The number of facts that `seconds` is for.
+        seconds: The time for restoration, severing and knockout with default settings, on facts of ten tokens.
+
+    Examples:
+        >>> found = tr.check("distilbert/distilgpt2", n=10)
+        >>> found.layers, found.modules["mlp"]
+        (6, 'transformer.h.*.mlp')
+    """
+
     name: str
     parameters: int
     layers: int
     modules: dict[str, str]
-    """Each role's path, with * for the layer."""
     path: str
     reason: str
     device: str
@@ -41,7 +63,6 @@ class Check:
     free_bytes: float
     facts: int
     seconds: float
-    """For the three experiments with default settings, on ten-token facts."""
 
 
 def check(
@@ -56,7 +77,31 @@ def check(
     modules: Mapping[str, str] | None = None,
     trust_remote_code: bool = False,
 ) -> Check:
-    """Find a model's layout and path on random weights in its shape, and estimate a study of `n` facts."""
+    """Find out whether a model can be traced, and what a study would cost, without downloading its weights.
+
+    The model's first blocks are built with random weights and put through the same trials as in `load`.
+
+    Args:
+        name: A name on the Hugging Face Hub, or a folder.
+        n: The number of facts for which to estimate the time.
+        revision: A branch, tag or commit on the Hub.
+        dtype: "float32", "bfloat16" or "float16". The default is that of `load`.
+        device_map: The device to estimate for, such as "cpu" or "cuda:0". The default is one GPU if there is one.
+        quantize: "nf4" or "int8", to estimate the memory of quantised weights.
+        bos: Force the beginning-of-sequence token on or off. The default is the tokenizer's.
+        modules: The paths of any modules that are not found unaided, as in `load`.
+        trust_remote_code: Allow the checkpoint's own Python code to run.
+
+    Returns:
+        The modules that were found, and the estimates of memory and time.
+
+    Raises:
+        TraceError: If the model can't be traced. The message says why.
+
+    Examples:
+        >>> tr.check("distilbert/distilgpt2").path
+        'packed'
+    """
     checkpoint = Checkpoint(name, revision, trust_remote_code)
     skeleton = checkpoint.skeleton()
     device = choose_device(device_map if isinstance(device_map, str) and device_map not in SPREADS else None)
@@ -108,11 +153,11 @@ def _active(block: Any) -> float:
     )
 
 
-def _study_flops(layers: int, block: float, head: int, path: str) -> float:
+def _study_flops(layers: int, block: float, head: int, strategy: str) -> float:
     """For one fact of ten tokens whose subject is the first three, with ten noise samples and a window of ten."""
     above = layers * (layers - 1) / 2
     windows = sum(layers - max(0, layer - 5) for layer in range(layers))
-    if path.startswith("packed"):
+    if strategy.startswith("packed"):
         tokens = 0.8 * (55 * (above + 2 * windows) + 8 * 5 * above)
     else:
         tokens = 100 * (above + 2 * windows) + 10 * 5 * above

@@ -13,11 +13,13 @@ import numpy as np
 from trace_remote.api.arguments import public
 from trace_remote.data.fact import Fact
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import encode
+from trace_remote.experiments.measurement import encode
 from trace_remote.experiments.selection import Selection, commonest_reasons
 from trace_remote.progress import Progress, no_progress
+from trace_remote.runs.finder import RunFinder
 from trace_remote.runs.runner import Runner, StorePath, distinct
 from trace_remote.store.catalog import Store
+from trace_remote.store.run import Run
 from trace_remote.store.schema import Record
 from trace_remote.validation import require_count
 
@@ -28,14 +30,22 @@ log = logging.getLogger(__name__)
 
 
 class KnownFacts(list[Fact]):
-    """The facts that a model knows, in their order."""
+    """A list of the facts that a model knows, in their order, as `known` gives it.
+
+    Attributes:
+        skipped: The facts that were passed over on the way, each with the reason.
+        stored: The stored record of both kinds of fact. It is empty if no store was given.
+
+    Examples:
+        >>> wrong = tr.Fact("{} was developed by", "Windows XP", "Apple")
+        >>> tr.known(model, [wrong, *facts], n=1).skipped[wrong]
+        "the model says ' the'"
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.skipped: dict[Fact, str] = {}
-        """Those passed over on the way, each with the reason."""
         self.stored = Store({})
-        """The record of both, if there is a store."""
 
 
 @public
@@ -48,110 +58,155 @@ def known(
     store: StorePath = None,
     progress: Progress = no_progress,
 ) -> KnownFacts:
-    """The first `n` facts (all, for None) that the model recalls.
+    """Choose the first `n` facts that the model recalls.
 
-    It recalls a fact if greedy decoding gives the object, or one of the fact's `aliases`, and the word ends there.
-    The fact that comes back has the answer that the model gave as its object.
+    The model recalls a fact if greedy decoding gives the object, or one of the fact's `aliases`, and the word ends
+    there. A fact that comes back has the answer that the model gave as its object.
 
     Args:
+        model: A model from `load`.
+        facts: The facts to choose from, or anything that `read_facts` reads.
+        n: How many facts to choose, or None for all that the model recalls. If it recalls fewer, you get a warning.
         keep_copies: Also take facts whose object stands in the prompt, where the model can copy it.
+        store: A folder in which to keep the verdict on each fact, so that no fact is tried twice.
+        progress: True for a progress bar, or a function of the step's name, the number done and the total.
+
+    Returns:
+        The chosen facts, with the reasons why others were passed over.
+
+    Raises:
+        TraceError: If the model recalls none of the facts. The message gives the commonest reasons.
+
+    Examples:
+        >>> wrong = tr.Fact("{} was developed by", "Windows XP", "Apple")
+        >>> tr.known(model, [wrong, *facts], n=2) == facts[:2]
+        True
     """
+    chosen = choose(model, facts, n, store, keep_copies, progress)
+    announce(model.name, chosen, facts, n, progress)
+    return chosen
+
+
+def announce(name: str, chosen: KnownFacts, facts: Fact | Iterable[Fact], n: int | None, progress: Progress) -> None:
+    """Say if the model of this name knows too few of the facts."""
     count = len(distinct(facts))
-    chosen = choose(model, facts, count if n is None else n, store, keep_copies, progress)
     if not chosen:
-        raise TraceError(f"{model.name} knows 0 of the {count:,} facts. {commonest_reasons(chosen.skipped)}")
+        raise TraceError(f"{name} knows 0 of the {count:,} facts. {commonest_reasons(chosen.skipped)}")
     if n is not None and len(chosen) < n:
         reasons = commonest_reasons(chosen.skipped)
-        log.warning(
-            "%s knows only %d of the %d facts, not the %d asked for. %s", model.name, len(chosen), count, n, reasons
-        )
+        log.warning("%s knows only %d of the %d facts, not the %d asked for. %s", name, len(chosen), count, n, reasons)
     progress(Selection.name, len(chosen), len(chosen))
-    return chosen
 
 
 def _with_each_answer(facts: Fact | Iterable[Fact]) -> dict[str, list[Fact]]:
     """By a fact's id: the fact, and then the same with each of its other answers as the object."""
     listed = [facts] if isinstance(facts, Fact) else list(facts)
-    answers: dict[str, dict[str, None]] = {label: {} for label in distinct(listed)}
+    answers: dict[str, dict[str, None]] = {fact_id: {} for fact_id in distinct(listed)}
     for fact in listed:
         answers[fact.id] |= dict.fromkeys(fact.aliases)
     return {
-        label: [fact, *(replace(fact, object=answer, aliases=()) for answer in answers[label])]
-        for label, fact in distinct(listed).items()
+        fact_id: [fact, *(replace(fact, object=answer, aliases=()) for answer in answers[fact_id])]
+        for fact_id, fact in distinct(listed).items()
     }
+
+
+class _Search:
+    """Goes through the facts in order, as far as it has verdicts, until the model knows `n` of them."""
+
+    def __init__(self, facts: Fact | Iterable[Fact], n: int | None, progress: Progress) -> None:
+        self._candidates = list(_with_each_answer(facts).values())
+        self._wanted = len(self._candidates) if n is None else n
+        require_count("n", self._wanted, 10**9)
+        self._progress = progress
+        self._next, self._chosen = 0, KnownFacts()
+        self._shown: set[str] = set()
+        self.seen: set[str] = set()
+        self.reasons: dict[str, str] = {}
+        """The verdicts, by id: why the fact is passed over, or "" if it is known."""
+
+    def start(self, run: Run | None) -> None:
+        if run and (stored := run.dataset()) is not None:
+            self.reasons = dict(zip(stored.prompt.values, stored.skipped.values[0], strict=True))
+        self._progress(Selection.name, 0, self._wanted)
+
+    def advance(self) -> bool:
+        """Whether it has come to its end. Otherwise the next fact needs a verdict."""
+        while self._next < len(self._candidates) and len(self._chosen) < self._wanted:
+            forms = {form.id: form for form in self._candidates[self._next]}
+            if not forms.keys() <= self.reasons.keys():
+                return False
+            self.seen.update(forms)
+            fact_id = min(forms, key=lambda form: bool(self.reasons[form]))  # the first known form, or else the first
+            if self.reasons[fact_id]:
+                self._chosen.skipped[forms[fact_id]] = self.reasons[fact_id]
+            elif fact_id not in self._shown:
+                self._chosen.append(forms[fact_id])
+                self._progress(Selection.name, len(self._chosen), self._wanted)
+            self._shown.add(fact_id)
+            self._next += 1
+        return True
+
+    def ahead(self) -> dict[str, Fact]:
+        """The facts to try next: enough, as a rule, to end the search in one go, as each round is a job on NDIF."""
+        stop = self._next + min(32 + 6 * (self._wanted - len(self._chosen)), 2000)
+        forms = chain.from_iterable(self._candidates[self._next : stop])
+        return {form.id: form for form in forms if form.id not in self.reasons}
+
+    def finish(self, run: Run | None) -> KnownFacts:
+        if run:
+            run.compact()
+            self._chosen.stored = Store({run: self._shown})
+        return self._chosen
+
+
+def stored_choice(
+    finder: RunFinder | None, facts: Iterable[Fact], n: int | None, store: StorePath, keep_copies: bool
+) -> KnownFacts | None:
+    """What `choose` would give, if the store has every verdict that this takes."""
+    if finder is None or store is None or not finder.stored_ids(run := finder.find(Selection(keep_copies), store)):
+        return None
+    search = _Search(facts, n, no_progress)
+    search.start(run)
+    return search.finish(run) if search.advance() else None
 
 
 def choose(
     model: Model,
     facts: Fact | Iterable[Fact],
-    wanted: int,
+    n: int | None,
     store: StorePath,
     keep_copies: bool,
     progress: Progress = no_progress,
 ) -> KnownFacts:
-    """As many as `wanted`, or as there are."""
-    require_count("n", wanted, 10**9)
+    """The first `n` facts that the model knows, or as many as there are."""
+    search = _Search(facts, n, progress)
     with model.steady():
-        return _choose(
-            Runner(model, Selection(keep_copies), store), list(_with_each_answer(facts).values()), wanted, progress
-        )
-
-
-def _choose(runner: Runner, candidates: list[list[Fact]], wanted: int, progress: Progress) -> KnownFacts:
-    reasons: dict[str, str] = {}
-    if runner.run and runner.begin() and (stored := runner.run.dataset()) is not None:
-        reasons = dict(zip(stored.prompt.values, stored.skipped.values[0], strict=True))
-
-    chosen = KnownFacts()
-    fresh: dict[str, Record] = {}
-    examined: Iterator[dict[str, Record]] = iter(())
-    seen: set[str] = set()
-    shown: set[str] = set()
-    progress(Selection.name, 0, wanted)
-
-    def store_seen() -> None:
-        records = {label: fresh.pop(label) for label in seen & fresh.keys()}
-        if runner.run and records:
-            runner.run.add(runner.dataset(records))
-
-    for index, forms in enumerate(candidates):
-        labels = [form.id for form in forms]
-        while any(label not in reasons for label in labels):
-            store_seen()
-            if not (records := next(examined, None)):
-                # Enough, as a rule, to end the search in one go: each round is a job on NDIF.
-                ahead = chain.from_iterable(candidates[index : index + min(32 + 6 * (wanted - len(chosen)), 2000)])
-                examined = _examine(runner, {fact.id: fact for fact in ahead if fact.id not in reasons})
-                continue
-            fresh |= records
-            reasons |= {label: record["skipped"] for label, record in records.items()}
-        seen.update(labels)
-        label, fact = next(
-            (pair for pair in zip(labels, forms, strict=True) if not reasons[pair[0]]), (labels[0], forms[0])
-        )
-        if reasons[label]:
-            chosen.skipped[fact] = reasons[label]
-        elif label not in shown:
-            chosen.append(fact)
-            progress(Selection.name, len(chosen), wanted)
-        shown.add(label)
-        if len(chosen) == wanted:
-            break
-
-    store_seen()
-    if runner.run:
-        runner.run.compact()
-        chosen.stored = Store({runner.run: shown})
-    return chosen
+        runner = Runner(model, Selection(keep_copies), store)
+        runner.begin()
+        search.start(runner.run)
+        unstored: dict[str, Record] = {}
+        examined: Iterator[dict[str, Record]] = iter(())
+        while True:
+            is_done = search.advance()
+            seen = {fact_id: unstored.pop(fact_id) for fact_id in search.seen & unstored.keys()}
+            if runner.run and seen:
+                runner.run.add(runner.dataset(seen))
+            if is_done:
+                return search.finish(runner.run)
+            if records := next(examined, None):
+                unstored |= records
+                search.reasons |= {fact_id: record["skipped"] for fact_id, record in records.items()}
+            else:
+                examined = _examine(runner, search.ahead())
 
 
 def _examine(runner: Runner, facts: dict[str, Fact]) -> Iterator[dict[str, Record]]:
     records = {}
-    for label, fact in facts.items():
+    for fact_id, fact in facts.items():
         try:
             encode(runner.model, fact)
         except TraceError as error:
-            records[label] = runner.describe(fact, None) | {"p_clean": np.float32("nan"), "skipped": str(error)}
+            records[fact_id] = runner.describe(fact, None) | {"p_clean": np.float32("nan"), "skipped": str(error)}
     if records:
         yield records
-    yield from runner.measure({label: fact for label, fact in facts.items() if label not in records})
+    yield from runner.measure({fact_id: fact for fact_id, fact in facts.items() if fact_id not in records})

@@ -6,12 +6,11 @@ import gc
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 from trace_remote.api.arguments import model_or_lazy, public
-from trace_remote.api.known import KnownFacts, choose
-from trace_remote.api.lazy import LazyModel, with_model
+from trace_remote.api.known import KnownFacts, choose, stored_choice
+from trace_remote.api.lazy import LazyModel, in_memory, remembered
 from trace_remote.data.fact import Fact
 from trace_remote.errors import TraceError
 from trace_remote.runs.runner import StorePath
@@ -35,9 +34,26 @@ def known_to_all(
     keep_copies: bool = False,
     store: StorePath = None,
 ) -> KnownFacts | None:
-    """The first `n` facts that every model knows; None if that leaves fewer than 20, and fewer than `n`.
+    """Choose the first `n` facts that several models all know.
 
-    Each model is let go before the next is asked for, so `models` can be `LazyModel`s or a generator.
+    The first model is asked for ten times as many facts as you want, and at least 200. Each later model keeps those
+    that it knows too. So it pays to name the weakest model first.
+
+    Args:
+        models: Loaded models, `LazyModel`s or names. Each is let go before the next is asked for, so with lazy models
+            or a generator only one is in memory at a time.
+        facts: The facts to choose from, or anything that `read_facts` reads.
+        n: How many facts to choose.
+        keep_copies: Also take facts whose object stands in the prompt, where a model can copy it.
+        store: A folder in which to keep each model's verdict on each fact, so that no fact is tried twice.
+
+    Returns:
+        The shared facts. None, with a warning, if they are fewer than `n` and also fewer than 20.
+
+    Examples:
+        >>> with_bos = tr.load(model.hf, tokenizer=model.tokenizer, bos=True)
+        >>> len(tr.known_to_all([model, with_bos], facts, n=1))
+        1
     """
     shared, left, most = KnownFacts(), list(facts), SPARE * max(n, ENOUGH)
     asked = 0
@@ -45,14 +61,14 @@ def known_to_all(
         model_or_lazy, [models] if isinstance(models, str) or not isinstance(models, Iterable) else models
     ):
         try:
-            own = with_model(model, partial(choose, facts=left, wanted=most, keep_copies=keep_copies, store=store))
+            chosen = _known_to(model, left, most, store, keep_copies)
         except TraceError as error:
             log.warning("%s is left out of the search for shared facts: %s", model.name, error)
         else:
-            shared.skipped |= {fact: f"{model.name}: {reason}" for fact, reason in own.skipped.items()}
-            shared.stored |= own.stored
+            shared.skipped |= {fact: f"{model.name}: {reason}" for fact, reason in chosen.skipped.items()}
+            shared.stored |= chosen.stored
             # The first model settles which of a fact's answers is traced.
-            left, asked = [replace(fact, aliases=()) for fact in own], asked + 1
+            left, asked = [replace(fact, aliases=()) for fact in chosen], asked + 1
         del model
         gc.collect()
         if len(left) < min(n, ENOUGH):
@@ -65,3 +81,10 @@ def known_to_all(
             return None
     shared.extend(left[:n])
     return shared if asked else None
+
+
+def _known_to(given: Model | LazyModel, facts: list[Fact], n: int, store: StorePath, keep_copies: bool) -> KnownFacts:
+    if (chosen := stored_choice(remembered(given), facts, n, store, keep_copies)) is not None:
+        return chosen
+    with in_memory(given) as model:
+        return choose(model, facts, n, store, keep_copies)

@@ -39,13 +39,16 @@ def load(
     path: str | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
-    """Load a causal language model, find its layout, and check both the layout and the fast path on it.
+    """Load a causal language model, ready for tracing and editing.
+
+    A short trial finds the attention and MLP modules of each block, and checks that the fast way of computing patched
+    runs gives this model's own numbers.
 
     Args:
         model: A name on the Hugging Face Hub, a folder, or a transformers or PEFT model that is already in memory.
             A PEFT adapter's name or folder loads it on the base model that it names.
-        tokenizer: Needed for a model in memory.
-        name: Its label in results.
+        tokenizer: The tokenizer to use. A model in memory needs one; a name or folder brings its own.
+        name: The model's label in results. The default is its name or folder.
         revision: A branch, tag or commit on the Hub.
         adapter: The name or folder of a PEFT adapter to put on this model.
         dtype: "float32" (the default on a CPU), "bfloat16" or "float16". On a GPU the default is the checkpoint's.
@@ -55,9 +58,21 @@ def load(
         remote: Run on NDIF, and download no weights.
         bos: Force the beginning-of-sequence token on or off. The default is the tokenizer's.
         chat: Put prompts in the chat template: a question as the user's message, any other as the start of the reply.
-        modules: Paths for any of "blocks", "embedding", "head", and from a block "attn" and "mlp".
-        path: Insist on "packed", "packed-dense", "plain" or "full". The default is the fastest that is right.
+        modules: The paths of any modules that are not found unaided. "blocks", "embedding" and "head" are paths from
+            the model, and "attn" and "mlp" are paths from a block.
+        path: Insist on one way of computing patched runs. From fastest to slowest they are "packed", "packed-dense",
+            "plain" and "full". The default is the fastest that passes the trial.
         trust_remote_code: Allow the checkpoint's own Python code to run, and compiled kernels from the Hub.
+
+    Returns:
+        The model, to pass to any experiment or editor.
+
+    Raises:
+        TraceError: If the model can't be loaded or traced. The message says why, and what to try.
+
+    Examples:
+        >>> tr.load("distilbert/distilgpt2", dtype="float32")
+        <Model distilbert/distilgpt2: 6 layers, float32, packed path>
     """
     placement = {"dtype": dtype, "device_map": device_map, "max_memory": max_memory, "quantize": quantize}
     placed = [option for option, value in placement.items() if value is not None]

@@ -9,17 +9,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from trace_remote.api.arguments import public
-from trace_remote.api.known import KnownFacts, known
-from trace_remote.api.lazy import LazyModel, with_model
+from trace_remote.api.known import KnownFacts, announce, choose, stored_choice
+from trace_remote.api.lazy import LazyModel, in_memory, remembered
 from trace_remote.data.fact import Fact
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import Experiment, require_experiment
+from trace_remote.experiments.experiment import Experiment
 from trace_remote.experiments.knockout import Knockout
+from trace_remote.experiments.measurement import require_experiment
 from trace_remote.experiments.restoration import Restoration
 from trace_remote.experiments.severing import Severing
 from trace_remote.progress import Progress, no_progress
-from trace_remote.runs.runner import Runner, distinct
+from trace_remote.runs.runner import Runner
 from trace_remote.store.catalog import Store
+from trace_remote.store.run import Run
 from trace_remote.validation import require_count
 
 if TYPE_CHECKING:
@@ -30,7 +32,17 @@ PAPER = (Restoration(), Severing(), Knockout())
 
 @dataclass(frozen=True)
 class Shard:
-    """One process's share of the facts: every `count`-th, from `index` on."""
+    """One process's share of a study: every `count`-th fact, starting with fact number `index`.
+
+    Attributes:
+        index: Which share this is, counting from 0.
+        count: How many shares there are.
+
+    Examples:
+        >>> done = tr.study(model, facts, n=2, experiments=[tr.Lens()], shard=tr.Shard(0, 2))
+        >>> done.finished
+        False
+    """
 
     index: int = 0
     count: int = 1
@@ -41,7 +53,19 @@ class Shard:
 
     @classmethod
     def parse(cls, text: str | None) -> Shard:
-        """From "I/N", where I may count from 0 or from 1; or else from what torchrun and accelerate set."""
+        """Read a shard from text, or from the environment.
+
+        Args:
+            text: "I/N" for share I of N, where I may count from 0 or from 1. With None, the variables RANK and
+                WORLD_SIZE are read, which torchrun and accelerate set.
+
+        Returns:
+            The shard. With no text and neither variable, that is the whole study.
+
+        Examples:
+            >>> tr.Shard.parse("1/4")
+            Shard(index=1, count=4)
+        """
         text = text or f"{os.environ.get('RANK', 0)}/{os.environ.get('WORLD_SIZE', 1)}"
         match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
         if not match or not 0 <= int(match[1]) <= int(match[2]) or not int(match[2]):
@@ -51,11 +75,22 @@ class Shard:
 
 @dataclass(frozen=True)
 class Study:
+    """What `study` gives.
+
+    Attributes:
+        facts: The facts that the model knows, of all shards.
+        results: These facts' results, read lazily. Join the results of several studies with `|`.
+        finished: False while other shards still have facts to do.
+
+    Examples:
+        >>> done = tr.study(model, facts, n=1, experiments=[tr.Lens()])
+        >>> len(done.facts), list(done.results), done.finished
+        (1, ['selection', 'lens'], True)
+    """
+
     facts: KnownFacts
     results: Store
-    """These facts' results, read lazily. Join several studies' with `|`."""
     finished: bool
-    """False while other shards still have facts to do."""
 
 
 @public
@@ -70,25 +105,56 @@ def study(
     keep_copies: bool = False,
     progress: Progress = no_progress,
 ) -> Study:
-    """Run the paper's three experiments, or others, on the first `n` facts that the model knows.
+    """Choose the first `n` facts that the model knows, and run several experiments on them.
+
+    Results are stored as they come, so the same call resumes a study that was interrupted.
 
     Args:
+        model: A model from `load`; or a `LazyModel` or a name, which is loaded only if the store lacks something.
+        facts: The facts to choose from, or anything that `read_facts` reads.
+        n: How many facts to study, or None for all that the model knows.
+        store: The folder for the results.
+        experiments: What to run. The default is restoration, severing and knockout, with their default settings.
         shard: Do only this share of the facts. `Shard.parse(None)` is the share that torchrun gives this process.
-        keep_copies: As in `known`.
+        keep_copies: Also take facts whose object stands in the prompt, where the model can copy it.
+        progress: True for progress bars, or a function of the step's name, the number done and the total.
+
+    Returns:
+        The chosen facts and their results.
+
+    Examples:
+        >>> done = tr.study(model, facts, n=2, experiments=[tr.Severing(noise=tr.Noise(samples=2))])
+        >>> done.results["severing"].sizes["prompt"]
+        2
     """
     experiments = tuple(experiments) if isinstance(experiments, Iterable) else (experiments,)
     for experiment in experiments:
         require_experiment(experiment)
-    own, candidates = Shard.parse(shard) if isinstance(shard, str) else shard or Shard(), list(facts)
+    shard, facts = Shard.parse(shard) if isinstance(shard, str) else shard or Shard(), list(facts)
 
-    def run_all(model: Model) -> Study:
-        with model.steady():
-            chosen = known(model, candidates, n, keep_copies=keep_copies, store=store, progress=progress)
-            everything = distinct(chosen)
-            share = dict(list(everything.items())[own.index :: own.count])
-            runners = (Runner(model, experiment, store) for experiment in experiments)
-            runs = [run for runner in runners for run in runner.complete(share, progress).runs]
-        finished = own.count == 1 or all(everything.keys() <= run.fact_ids() for run in runs)
-        return Study(chosen, chosen.stored | Store(dict.fromkeys(runs, everything.keys())), finished)
+    finder = remembered(model)
+    if finder and (chosen := stored_choice(finder, facts, n, store, keep_copies)) is not None:
+        runs, share = [finder.find(experiment, store) for experiment in experiments], _share(chosen, shard)
+        if all(share.keys() <= finder.stored_ids(run) for run in runs):
+            announce(finder.name, chosen, facts, n, progress)
+            for run in runs:
+                run.compact()
+                progress(run.experiment, len(share), len(share))
+            return _outcome(chosen, runs, shard)
 
-    return with_model(model, run_all)
+    with in_memory(model) as loaded:
+        chosen = choose(loaded, facts, n, store, keep_copies, progress)
+        announce(loaded.name, chosen, facts, n, progress)
+        runners = (Runner(loaded, experiment, store) for experiment in experiments)
+        runs = [run for runner in runners for run in runner.complete(_share(chosen, shard), progress).runs]
+    return _outcome(chosen, runs, shard)
+
+
+def _share(chosen: KnownFacts, shard: Shard) -> dict[str, Fact]:
+    return {fact.id: fact for fact in chosen[shard.index :: shard.count]}
+
+
+def _outcome(chosen: KnownFacts, runs: list[Run], shard: Shard) -> Study:
+    ids = {fact.id for fact in chosen}
+    finished = shard.count == 1 or all(ids <= run.fact_ids() for run in runs)
+    return Study(chosen, chosen.stored | Store(dict.fromkeys(runs, ids)), finished)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +12,7 @@ import regex
 
 from trace_remote.data.prompts import BLANKS, SLOT, UNSPACED, before_mask, find_whole, join, place, slot_in
 from trace_remote.errors import TraceError
+from trace_remote.ids import content_id
 
 __all__ = ["SLOT", "UNSPACED", "Fact", "content_id", "find_whole", "join"]
 
@@ -23,10 +22,6 @@ MAX_PROMPTS = 200
 
 _NOT_TEXT = regex.compile(r"[\0\p{Cs}]")
 _PLACEHOLDER = regex.compile(r"<\|\w+\|>|</s>|<(?:eos|pad|unk|mask)>|\[(?:PAD|UNK|MASK|Y)\]")
-
-
-def content_id(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
 
 def is_placeholder(answer: str) -> bool:
@@ -72,26 +67,30 @@ def clean_prompts(name: str, prompts: Any, subject: str = "") -> tuple[str, ...]
 class Fact:
     """A prompt that names a subject and is completed by an object.
 
-    >>> Fact("The capital of {} is", "France", "Paris").text
-    'The capital of France is Paris'
+    Args:
+        prompt: The words before the object. A `{}` or `[X]` in them is replaced by the subject, and a mask such as
+            `[MASK]` at their end is cut off.
+        subject: What the fact is about. If the prompt spells it in another letter case, the prompt's spelling is kept.
+        object: The answer. If you give a list, its first item is the object and the others become aliases.
+        relation: A label to group facts by.
+        source: The name of the set that the fact was read from.
+        subject_at: The subject's character offset in the prompt. It is found for you.
+        paraphrases: Other prompts for the same object.
+        aliases: Other acceptable answers, such as "USA" beside the object "United States".
+
+    Examples:
+        >>> tr.Fact("The capital of {} is", "France", "Paris").text
+        'The capital of France is Paris'
     """
 
     prompt: str
-    """The words before the object. A `{}` or `[X]` in it is replaced by the subject, and a mask at its end is cut."""
     subject: str
-    """As the prompt spells it, if the two differ in letter case."""
     object: str
-    """Of a list, the first is the object and the others become aliases."""
     relation: str = ""
-    """A label to group facts by."""
     source: str = field(default="", compare=False, repr=False)
-    """The name of the set that the fact was read from."""
     subject_at: int = field(default=-1, repr=False)
-    """The subject's character offset in the prompt; found for you."""
     paraphrases: Sequence[str] = field(default=(), kw_only=True, repr=False, compare=False)
-    """Other prompts for the same object."""
     aliases: Sequence[str] = field(default=(), kw_only=True, repr=False, compare=False)
-    """Other acceptable answers, such as "USA" beside the object "United States"."""
 
     def __post_init__(self) -> None:
         prompt, subject = as_text("prompt", self.prompt).strip(BLANKS), as_text("subject", self.subject).strip()
@@ -118,9 +117,10 @@ class Fact:
 
     @property
     def text(self) -> str:
+        """The prompt, completed by the object."""
         return join(self.prompt, self.object)
 
     @property
     def id(self) -> str:
-        """A label that depends on the fact's content alone."""
+        """The fact's label along the `prompt` dimension of results. It depends on the fact's content alone."""
         return content_id([self.prompt, self.subject_span, self.object, self.relation])

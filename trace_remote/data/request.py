@@ -8,25 +8,39 @@ from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
-from trace_remote.data.fact import Fact, as_text, clean_prompts, content_id, is_placeholder, listed
+from trace_remote.data.fact import Fact, as_text, clean_prompts, is_placeholder, listed
 from trace_remote.errors import TraceError
+from trace_remote.ids import content_id
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class EditRequest(Fact):
-    """The fact that a model should hold after the edit: its `object` is the new one.
+    """The fact that a model should hold after an edit, with the prompts by which to judge the edit.
 
-    >>> EditRequest("{} is located in", "The Louvre", "Rome", old="Paris").text
-    'The Louvre is located in Rome'
+    Args:
+        prompt: The words before the object, with `{}` or the subject in them, as in a `Fact`.
+        subject: What the fact is about.
+        object: The new object, which the model should say after the edit.
+        relation: A label to group requests by.
+        source: The name of the set that the request was read from.
+        subject_at: The subject's character offset in the prompt. It is found for you.
+        paraphrases: Other prompts that should also give the new object.
+        aliases: Other acceptable answers, as in a `Fact`.
+        old: The true object. Without it, an evaluation can tell only whether the model says the new object, and not
+            whether the model prefers it to the old one. A placeholder such as `<|endoftext|>` counts as none.
+        neighbours: Prompts whose answers should not change, as pairs of prompt and answer. A prompt given alone has
+            the answer `old`.
+        generation_prompts: Prompts for the edited model to continue, so that its text can be judged.
+
+    Examples:
+        >>> tr.EditRequest("{} is located in", "The Louvre", "Rome", old="Paris").text
+        'The Louvre is located in Rome'
     """
 
     old: str = field(default="", kw_only=True)
-    """The true object. Without it there is no preference to measure, only exact match. A placeholder such
-    as `<|endoftext|>` counts as none."""
     neighbours: Sequence[Any] = field(default=(), kw_only=True, repr=False)
-    """Prompts whose answer should not change, each with that answer. A prompt alone has the answer `old`."""
     generation_prompts: Sequence[str] = field(default=(), kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
@@ -46,6 +60,7 @@ class EditRequest(Fact):
 
     @property
     def id(self) -> str:
+        """The request's label in results. It depends on the prompts by which the edit is judged, too."""
         return content_id([super().id, self.old, self.paraphrases, self.neighbours, self.generation_prompts])
 
 
@@ -76,7 +91,25 @@ def _with_answer(neighbour: Any, old: str) -> tuple[str, str]:
 
 
 def without_conflicts(requests: Iterable[EditRequest], *, skip: bool = False) -> list[EditRequest]:
-    """Refuse two new objects for one prompt, or for one subject and relation; or with `skip`, keep the first."""
+    """Check that no two edit requests contradict each other.
+
+    Two requests conflict if they give different new objects for one prompt, or for one subject and relation.
+
+    Args:
+        requests: The edit requests.
+        skip: Keep the first request of each conflict and warn of the others, instead of raising an error.
+
+    Returns:
+        The requests that are kept, in their order.
+
+    Raises:
+        TraceError: If there is a conflict, unless `skip` is set.
+
+    Examples:
+        >>> requests = [tr.EditRequest("{} is in", "The Louvre", city) for city in ("Rome", "Oslo")]
+        >>> [request.object for request in tr.without_conflicts(requests, skip=True)]
+        ['Rome']
+    """
     first: dict[tuple[str, ...], EditRequest] = {}
     kept, conflicts = [], []
     for request in requests:

@@ -12,13 +12,18 @@ from trace_remote.engine.matrix_rate import matrix_rate
 from trace_remote.engine.sites import module_at
 
 
+def is_sandboxed(model: Any) -> bool:
+    """A sandbox sees no weights, and has neither gradients nor a cache that lasts between passes."""
+    return getattr(model.device, "type", None) == "meta"
+
+
 def with_host(model: Any, embedding: str, function: Callable[..., Any], *args: Any) -> tuple[dict[str, Any], Any]:
     """The server's description, and `function`'s result."""
     with model.trace(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False):
         state = nnsight.save(module_at(model, embedding).output)
     host = {
         "device": state.device.type,
-        "sandboxed": model.device.type == "meta",
+        "sandboxed": is_sandboxed(model),
         "rate": matrix_rate(str(state.device), str(state.dtype).removeprefix("torch."), gpu_size=4096),
     }
     return host, function(model, *args)

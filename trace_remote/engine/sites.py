@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-
-if TYPE_CHECKING:
-    from trace_remote.engine.layout import Layout
 
 
 def module_at(model: Any, path: str) -> Any:
@@ -49,15 +46,3 @@ def with_first_argument(inputs: tuple[tuple, dict], tensor: torch.Tensor) -> tup
 def cache_in(output: Any) -> dict[str, Any]:
     """A model's cache, as the argument by which it takes it back. Its name depends on transformers' release."""
     return {name: value for name, value in output.items() if name in ("cache", "past_key_values")}
-
-
-def skip_blocks(model: Any, layout: Layout, layers: range, hidden: torch.Tensor) -> None:
-    """Inside a trace: have each of these blocks give `hidden` without running."""
-    for layer in layers:
-        length = layout["tuple_length"][layer]
-        module_at(model, layout["hidden"][layer]).skip((hidden, *[None] * (length - 1)) if length else hidden)
-
-
-def skip_head(model: Any, layout: Layout) -> None:
-    """Inside a trace: compute no logits."""
-    module_at(model, layout["head"]).skip(torch.zeros(1, 1, 1))

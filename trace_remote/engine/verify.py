@@ -1,14 +1,14 @@
-"""Choose the fastest path that gives this model's own numbers, by trying each against a run with no shortcut."""
+"""Choose the fastest strategy that gives this model's own numbers, by trying each against a run with no shortcut."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypedDict
 
-import nnsight
 import numpy as np
 import torch
 
-from trace_remote.engine.layout import check_silence, find_layout
+from trace_remote.engine.discovery import check_silence, find_layout
+from trace_remote.engine.host import is_sandboxed
 from trace_remote.engine.patching.base_runs import run_base
 from trace_remote.engine.patching.branches import first_slot, tabulate, take
 from trace_remote.engine.patching.cases import final_states
@@ -16,14 +16,14 @@ from trace_remote.engine.patching.packed import run_packed
 from trace_remote.engine.patching.readout import read_out
 from trace_remote.engine.patching.schedule import schedule
 from trace_remote.engine.text.scoring import score_texts
+from trace_remote.engine.tracing import run_trace
 from trace_remote.errors import first_line, is_out_of_memory
 
 if TYPE_CHECKING:
-    from trace_remote.engine.layout import Layout
+    from trace_remote.engine.layout import Layout, Structure
     from trace_remote.engine.patching.base_runs import BaseRuns
     from trace_remote.engine.patching.branches import Case, Strategy, Table, WireBranch
     from trace_remote.engine.patching.cases import Budget
-    from trace_remote.models.structure import Structure
 
 OUT_OF_MEMORY = "there is no memory left to run it in"
 BATCH_DEPENDENT = "its numbers depend on what else is in the batch"
@@ -34,17 +34,17 @@ _BUDGET: Budget = {"base": 0, "block": 0, "head": 0, "row": GAP, "narrow_below":
 
 class Verdict(TypedDict):
     layout: Layout
-    path: Strategy
+    strategy: Strategy
     reason: str
-    """Why the path is not "packed"."""
+    """Why the strategy is not "packed"."""
 
 
-def examine(model: Any, structure: Structure, ids: list[int], paths: list[Strategy], window: int) -> Verdict | str:
-    """The layout and the first of `paths` that is right, or the reason why the model can't be traced."""
+def examine(model: Any, structure: Structure, ids: list[int], strategies: list[Strategy]) -> Verdict | str:
+    """The layout and the first of `strategies` that is right, or the reason why the model can't be traced."""
     with torch.no_grad():
         try:
             layout = find_layout(model, structure, ids)
-            return layout if isinstance(layout, str) else _choose_path(model, layout, ids, paths, max(GAP, window))
+            return layout if isinstance(layout, str) else _choose_strategy(model, layout, ids, strategies)
         except Exception as error:  # whatever a model raises when it is not built as we assume
             if is_out_of_memory(repr(error)):
                 return OUT_OF_MEMORY
@@ -60,14 +60,13 @@ def score_together(model: Any, layout: Layout, texts: list[list[int]], scored: l
 
 def lets_through(model: Any, layout: Layout, ids: list[int]) -> bool:
     """Whether every block hands on its input when both updates are zeroed."""
-    with torch.no_grad(), model.trace(input_ids=torch.tensor([ids]), use_cache=False):
-        problems = nnsight.save(check_silence(model, layout))
-    return not problems
+    with torch.no_grad():
+        return not run_trace(model, layout, check_silence, input_ids=torch.tensor([ids]))
 
 
-def _choose_path(model: Any, layout: Layout, ids: list[int], paths: list[Strategy], gap: int) -> Verdict | str:
+def _choose_strategy(model: Any, layout: Layout, ids: list[int], strategies: list[Strategy]) -> Verdict | str:
     layers = len(layout["hidden"])
-    cases = [_trial(ids, layers)]
+    cases, gap = [_trial(ids, layers)], max(GAP, layout["window"])
     table, _ = tabulate(cases, layers)
     base = run_base(model, layout, cases, table, attn_inputs=False)
     truth = final_states(model, layout, "full", _BUDGET, base, table)[0].float()
@@ -76,16 +75,19 @@ def _choose_path(model: Any, layout: Layout, ids: list[int], paths: list[Strateg
     # Rounding grows with depth, but stays far below what the patches themselves do.
     allowed = (truth - truth[0]).norm() * (1e-3 if layout["dtype"] in ("float32", "float64") else 0.15)
     reason = ""
-    for path in paths:
+    for strategy in strategies:
         try:
-            wrong = not (_try_path(model, layout, path, cases, table, gap).float() - truth).norm() <= allowed
-            problem = f"a trial of the {path} path gave other numbers" if wrong else ""
+            wrong = not (_try_strategy(model, layout, strategy, cases, table, gap).float() - truth).norm() <= allowed
+            problem = f"a trial of the {strategy} path gave other numbers" if wrong else ""
         except Exception as error:  # whatever a block raises on rows that it was not written for
             problem = first_line(error)
         if not problem:
-            return {"layout": layout, "path": path, "reason": reason}
+            # A cache is trusted where packing is: with attention alone, and positions taken from `position_ids`.
+            cache = strategy.startswith("packed") and not is_sandboxed(model)
+            layout = {**layout, "cache": cache, "narrows": strategy == "packed"}
+            return {"layout": layout, "strategy": strategy, "reason": reason}
         reason = reason or problem
-    return BATCH_DEPENDENT if paths[-1] == "full" else reason
+    return BATCH_DEPENDENT if strategies[-1] == "full" else reason
 
 
 def _trial(ids: list[int], layers: int) -> Case:
@@ -106,12 +108,14 @@ def _trial(ids: list[int], layers: int) -> Case:
     }
 
 
-def _try_path(model: Any, layout: Layout, path: Strategy, cases: list[Case], table: Table, gap: int) -> torch.Tensor:
-    base = run_base(model, layout, cases, table, attn_inputs=path == "packed")
+def _try_strategy(
+    model: Any, layout: Layout, strategy: Strategy, cases: list[Case], table: Table, gap: int
+) -> torch.Tensor:
+    base = run_base(model, layout, cases, table, attn_inputs=strategy == "packed")
     layers, rows = len(layout["hidden"]), np.arange(len(table["case"]))
-    if not path.startswith("packed"):
+    if not strategy.startswith("packed"):
         return torch.cat(
-            [final_states(model, layout, path, _BUDGET, base, take(table, row))[0] for row in rows[:, None]]
+            [final_states(model, layout, strategy, _BUDGET, base, take(table, row))[0] for row in rows[:, None]]
         )
     padding = {"state": 2 * table["span"], "lineage": -1, "base": -1, "attn": -1, "mlp": -1}
 
@@ -124,12 +128,15 @@ def _try_path(model: Any, layout: Layout, path: Strategy, cases: list[Case], tab
         return {name: np.insert(row, [1] * gap, padding.get(name, 0), axis=1) for name, row in fields.items()}
 
     steps = [(step and with_gap(step), moved(reads)) for step, reads in schedule(table, layers, GAP)]
-    return run_packed(model, layout, base, steps, narrow_below=float(path == "packed"))[0]
+    return run_packed(model, layout, base, steps, narrow_below=float(strategy == "packed"))[0]
+
+
+def _likeliest(model: Any, layout: Layout) -> Any:
+    return model.output.logits[0].float().log_softmax(1).max(1, keepdim=True)
 
 
 def _head_is_reachable(model: Any, layout: Layout, ids: list[int], base: BaseRuns) -> bool:
-    with model.trace(input_ids=torch.tensor([ids]), use_cache=False):
-        expected = nnsight.save(model.output.logits[0].float().log_softmax(1).max(1, keepdim=True))
+    expected = run_trace(model, layout, _likeliest, input_ids=torch.tensor([ids]))
     found, _ = read_out(model, layout, base["hidden"][-1][: len(ids)], expected.indices, 0)
     tolerance = 1e-3 if layout["dtype"] in ("float32", "float64") else 0.5
     return bool((found - expected.values).abs().max() < tolerance)

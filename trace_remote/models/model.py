@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from trace_remote.engine.editing.changes import Changes, combine
+from trace_remote.engine.changes import Changes, combine
 from trace_remote.engine.layout import Layout
 from trace_remote.engine.patching.branches import Answer, Case, Strategy
 from trace_remote.engine.verify import BATCH_DEPENDENT, OUT_OF_MEMORY, examine
 from trace_remote.errors import TraceError
-from trace_remote.models.structure import attention_heads, longest_window, read_structure
+from trace_remote.models.structure import read_structure
 from trace_remote.models.tokens import Tokens
 from trace_remote.witness import Witness
 
@@ -27,20 +27,38 @@ TRIAL_TEXT = "The old bridge over the river was built in the year"
 
 
 class Model(ABC):
-    """A causal language model whose layout has been verified. Get one from `trace_remote.load`."""
+    """A causal language model that is ready for tracing and editing. Get one from `load`.
+
+    You may rely on the attributes below, and on the properties `name`, `tokenizer`, `layers`, `heads`, `width` and
+    `edits`. Its other members serve the library itself, and may change.
+
+    Attributes:
+        hf: The Hugging Face model. It has no weights if the model runs on NDIF.
+        layout: Where the library intervenes, as a dict. "hidden", "attn" and "mlp" list, layer by layer, the paths of
+            the block and of the two modules whose outputs it adds to the residual stream. "attn_projection" and
+            "mlp_projection" list those of the matrices that can be edited, and "dtype" is the precision.
+        path: The way in which patched runs are computed: the fastest of "packed", "packed-dense", "plain" and "full"
+            that gave the model's own numbers in a trial. It affects the speed, and the results only by rounding.
+        reason: Why `path` is not "packed"; empty if it is.
+
+    Examples:
+        >>> model.name, model.layers, model.heads, model.width
+        ('distilbert/distilgpt2', 6, 12, 768)
+        >>> model.hf.get_submodule(model.layout["mlp_projection"][2])
+        Conv1D(nf=768, nx=3072)
+        >>> model.tokenizer.tokenize("Windows XP")
+        ['Windows', 'ĠXP']
+    """
 
     layout: Layout
     path: Strategy
-    """How its branches run: the fastest way that passed a trial."""
     reason: str = ""
-    """Why that is not "packed"."""
     facts_at_once: int
     """How many facts to score in one call of `compute`: few enough that little is lost if it is interrupted."""
 
     def __init__(self, name: str, hf: Any, tokens: Tokens, revision: str) -> None:
         self.base_name = name
         self.hf = hf
-        """The Hugging Face model; without weights if it runs on NDIF."""
         self.tokens = tokens
         self.revision = revision
         self.memo: dict[Any, Any] = {}
@@ -63,7 +81,7 @@ class Model(ABC):
 
     @property
     def name(self) -> str:
-        """Its label in results, which names any edits in force."""
+        """The model's label in results, which names any edits in force."""
         return " + ".join([self.base_name, *self._edits])
 
     @property
@@ -73,7 +91,7 @@ class Model(ABC):
 
     @property
     def changes(self) -> Changes:
-        """Their sum."""
+        """The sum of the edits in force."""
         return combine(*self._edits.values())
 
     @property
@@ -97,6 +115,7 @@ class Model(ABC):
 
     @property
     def tokenizer(self) -> Any:
+        """The Hugging Face tokenizer."""
         return self.tokens.tokenizer
 
     @property
@@ -119,17 +138,12 @@ class Model(ABC):
     def _begin(self) -> None:
         self._examine(self._paths)
 
-    def _examine(self, paths: list[Strategy], reason: str = "") -> None:
+    def _examine(self, strategies: list[Strategy], reason: str = "") -> None:
         ids = (self.tokens.leading + self.tokens.plain(TRIAL_TEXT))[:8]
-        window = longest_window(self.root.config)
-        verdict = self.call(examine, read_structure(self.root, self._named), ids, paths, window)
+        verdict = self.call(examine, read_structure(self.root, self._named), ids, strategies)
         if isinstance(verdict, str):
             raise TraceError(f"{self.name} can't be traced: {verdict}. {_remedy(verdict, len(self._paths) == 1)}")
-        self.layout, self.path = verdict["layout"], verdict["path"]
-        # A cache is trusted where packing is: with attention alone, and positions taken from `position_ids`.
-        self.layout["cache"] = self.path.startswith("packed") and self.has_gradients
-        self.layout["window"], self.layout["narrows"] = window, self.path == "packed"
-        self.layout["heads"] = attention_heads(self.root.config)
+        self.layout, self.path = verdict["layout"], verdict["strategy"]
         said, self.reason = self.reason, reason or verdict["reason"]
         if self.reason not in ("", said):
             log.warning("%s takes the slower %s path, with the same results: %s.", self.name, self.path, self.reason)

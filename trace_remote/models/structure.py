@@ -3,35 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any
 
 from torch import nn
 
+from trace_remote.engine.layout import Kind, Structure
 from trace_remote.errors import TraceError
 from trace_remote.models.adapters import is_adapter_layer, outer_modules
 
 ROLES = ("blocks", "attn", "mlp", "embedding", "head")
-
-
-class Kind(TypedDict):
-    """Blocks that are built alike, and so share a layout."""
-
-    layers: list[int]
-    children: list[str]
-    """Every module inside such a block, by its path from the block."""
-    weighted: list[str]
-    """Those that hold a matrix, themselves or further down."""
-    leaves: list[str]
-    """Those that hold no other module. A matrix and its adapter count as one."""
-
-
-class Structure(TypedDict):
-    embedding: str
-    head: str
-    blocks: list[str]
-    kinds: list[Kind]
-    named: dict[str, str]
-    """The modules that the user named."""
 
 
 def read_structure(hf: Any, named: Mapping[str, str]) -> Structure:
@@ -71,16 +51,18 @@ def read_structure(hf: Any, named: Mapping[str, str]) -> Structure:
         "blocks": blocks,
         "kinds": list(kinds.values()),
         "named": dict(named),
+        "heads": _attention_heads(hf.config),
+        "window": _longest_window(hf.config),
     }
 
 
-def longest_window(config: Any) -> int:
+def _longest_window(config: Any) -> int:
     """The longest attention window that the config names and that a packed row could outgrow; else 0."""
     settings = config.get_text_config().to_dict().items()
     return max([0, *(size for name, size in settings if "window" in name and isinstance(size, int) and size < 2048)])
 
 
-def attention_heads(config: Any) -> int:
+def _attention_heads(config: Any) -> int:
     """How many query heads each layer has; 0 if some layer is recurrent or convolutional."""
     text = config.get_text_config()
     kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()

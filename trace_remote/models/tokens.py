@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from trace_remote.errors import TraceError
+from trace_remote.ids import content_id
 from trace_remote.models.chat import Chat
 
 _PROBE = "Łódź's McDonald  opened in 1,984 (naïve ﬁnds, 東京).\n The Eiffel Tower is located in downtown Paris "
@@ -18,20 +17,33 @@ _WITNESS = "Marie Curie was born in Warsaw, the capital of Poland, in 1867"
 
 @dataclass(frozen=True)
 class Encoding:
-    """A prompt and its object, tokenised together."""
+    """A fact's prompt and object as tokens, and where its subject stands. An `Experiment` gets one for each fact.
+
+    Attributes:
+        prompt: The ids of the prompt's tokens, with any beginning-of-sequence token.
+        object: The ids of the object's tokens, as they are after this prompt.
+        subject_start: The position of the subject's first token.
+        subject_end: One past the position of the subject's last token.
+
+    Examples:
+        >>> encoding = tr.Encoding(prompt=[11209, 11961, 373, 4166, 416], object=[5413], subject_start=0, subject_end=2)
+        >>> encoding.subject_last, encoding.last
+        (1, 4)
+    """
 
     prompt: list[int]
     object: list[int]
     subject_start: int
     subject_end: int
-    """One past the subject's last token."""
 
     @property
     def subject_last(self) -> int:
+        """The position of the subject's last token."""
         return self.subject_end - 1
 
     @property
     def last(self) -> int:
+        """The position of the prompt's last token."""
         return len(self.prompt) - 1
 
 
@@ -58,7 +70,7 @@ class Tokens:
 
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
+        return content_id(sorted(self.tokenizer.get_vocab().items()))
 
     @cached_property
     def splitting(self) -> list[int]:
@@ -98,8 +110,8 @@ class Tokens:
             inside = [index for index, (start, end) in enumerate(offsets) if end > subject[0] and start < subject[1]]
         if not inside or inside[-1] >= split or (split == len(ids) and prompt_length < len(text)):
             raise TraceError(f"This tokenizer does not keep subject and object apart in {shown!r}: reword the prompt.")
-        for what, own in (("object", range(split, len(ids))), ("subject", inside if subject else ())):
-            if any(ids[index] == self.tokenizer.unk_token_id for index in own):
+        for what, span in (("object", range(split, len(ids))), ("subject", inside if subject else ())):
+            if any(ids[index] == self.tokenizer.unk_token_id for index in span):
                 raise TraceError(
                     f"The {what} of {shown[:80]!r} holds this tokenizer's unknown token, which would stand for any "
                     "other text too: use a model that knows its script."
@@ -121,11 +133,11 @@ class Tokens:
 
     def spelt(self, ids: list[int]) -> str:
         """Tokens as one text, with its leading space and any special ones."""
-        start, text = (
-            self.tokenizer.backend_tokenizer.decode(own, skip_special_tokens=False)
-            for own in ([self._anchor], [self._anchor, *ids])
+        start, whole = (
+            self.tokenizer.backend_tokenizer.decode(text, skip_special_tokens=False)
+            for text in ([self._anchor], [self._anchor, *ids])
         )
-        return text[len(start) :].replace("\0", "␀")
+        return whole[len(start) :].replace("\0", "␀")
 
     @cached_property
     def _anchor(self) -> int:

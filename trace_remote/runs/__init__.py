@@ -1,1 +1,1 @@
-"""Take experiments over many facts: jobs, resuming, progress, shards, and the study."""
+"""Take experiments over many facts: find their runs in a store, resume them, and report progress."""

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from functools import cache, cached_property
 from importlib.metadata import version
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -16,10 +15,10 @@ import xarray as xr
 
 from trace_remote.data.fact import Fact
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import Measurement, encode
+from trace_remote.experiments.measurement import Measurement, encode
 from trace_remote.progress import Progress
+from trace_remote.runs.finder import RunFinder
 from trace_remote.store.catalog import Store
-from trace_remote.store.files import stored_in
 from trace_remote.store.run import Run
 from trace_remote.store.schema import Record, assemble, join_facts
 
@@ -49,25 +48,15 @@ class Runner:
     def __init__(self, model: Model, experiment: Measurement, store: StorePath) -> None:
         self.model = model
         self.experiment = experiment
-        self.settings = {**model.identity(), **experiment.settings()}
         self._example: Encoding | None = None
-        self.label = experiment.model_label(model)
-        self.run = None if store is None else self._own_run(Path(store))
-
-    def _own_run(self, store: Path) -> Run:
-        """The run with these settings that was begun by a model which answers as this one does."""
-
-        def run_of(variant: dict[str, Any]) -> Run:
-            return Run.of(store, self.experiment.name, self.label, self.settings | variant)
-
-        run_of({}).require_splitting(self.model.splitting)
-        if witness := self.model.witness:
-            self.settings |= witness.variant(lambda own: run_of(own).folder, lambda own: self._reproduces(run_of(own)))
-        return run_of({})
+        finder = RunFinder(experiment.model_label(model), model.identity(), model.splitting, model.witness)
+        self._model_label = finder.name
+        self.run = None if store is None else finder.find(experiment, store, self._reproduces)
+        self.settings = self.run.settings if self.run else finder.identity | experiment.settings()
 
     def _reproduces(self, run: Run) -> bool:
         """For a run that has no witness: whether the model still gives a few of its facts their clean probability."""
-        stored = run.dataset() if stored_in(run.folder) and run.begin(self.model.splitting) else None
+        stored = run.dataset()
         if stored is None or "p_clean" not in stored:
             return True
         stored = stored.isel(model=0).dropna("prompt", subset=["p_clean"]).isel(prompt=slice(RECHECKED))
@@ -84,13 +73,16 @@ class Runner:
     def measure(self, facts: dict[str, Fact]) -> Iterator[dict[str, Record]]:
         """The facts' records, a job at a time. Nothing is stored."""
         # All are tokenised first, so that a bad fact stops the run at once and not hours in.
-        encodings = {label: encode(self.model, fact) for label, fact in facts.items()}
+        encodings = {fact_id: encode(self.model, fact) for fact_id, fact in facts.items()}
         if not encodings:
             return
         self._example = next(iter(encodings.values()))
         journal = self.run.folder if self.run else None
         for records in self.experiment.records(self.model, facts, self._prepared, journal):
-            yield {label: self.describe(facts[label], encodings[label]) | record for label, record in records.items()}
+            yield {
+                fact_id: self.describe(facts[fact_id], encodings[fact_id]) | record
+                for fact_id, record in records.items()
+            }
 
     def describe(self, fact: Fact, encoding: Encoding | None) -> Record:
         """The fact's coordinates; with no tokens if it can't be tokenised."""
@@ -120,7 +112,7 @@ class Runner:
         attrs = {
             name: json.dumps(value) if isinstance(value, bool | list) else value for name, value in metadata.items()
         }
-        model = {"model": self.label, "n_layers": self.model.layers, "metadata": json.dumps(metadata)}
+        model = {"model": self._model_label, "n_layers": self.model.layers, "metadata": json.dumps(metadata)}
         dims, labels = self.experiment.schema(self.model, self._example)
         return assemble(records, dims, model, attrs, labels)
 
@@ -152,7 +144,7 @@ class Runner:
         return dataset.sel(prompt=list(facts))
 
     def _with_progress(self, facts: dict[str, Fact], done: set[str], progress: Progress) -> Iterator[dict[str, Record]]:
-        pending = {label: fact for label, fact in facts.items() if label not in done}
+        pending = {fact_id: fact for fact_id, fact in facts.items() if fact_id not in done}
         count = len(facts) - len(pending)
         progress(self.experiment.name, count, len(facts))
         for records in self.measure(pending):

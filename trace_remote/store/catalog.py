@@ -22,7 +22,20 @@ log = logging.getLogger(__name__)
 
 
 class Store(Mapping[str, "xr.Dataset"]):
-    """Maps each experiment's name, such as "restoration", to a lazy dataset."""
+    """Stored results, as a mapping from each experiment's name to one xarray Dataset. Get one from `open_store`.
+
+    A run is one experiment on one model with one set of settings. An experiment's dataset joins the runs of all
+    models, and its numbers are read only when you use them. `a | b` has the runs and facts of both stores.
+
+    Args:
+        runs: The runs to show, each with the ids of the facts to show, or None for all its facts.
+
+    Examples:
+        >>> "restoration" in store
+        True
+        >>> store["restoration"].sizes["prompt"]
+        6
+    """
 
     def __init__(self, runs: Mapping[Run, Collection[str] | None]) -> None:
         self._facts = dict(runs)
@@ -30,6 +43,7 @@ class Store(Mapping[str, "xr.Dataset"]):
 
     @property
     def runs(self) -> list[Run]:
+        """The runs in view. Each has an `id`, an `experiment`, a `model`, its `settings` and its `folder`."""
         return list(self._facts)
 
     def __iter__(self) -> Iterator[str]:
@@ -44,8 +58,8 @@ class Store(Mapping[str, "xr.Dataset"]):
     def __or__(self, other: Store) -> Store:
         joined = dict(self._facts)
         for run, ids in other._facts.items():
-            own = joined.get(run, ())
-            joined[run] = None if own is None or ids is None else {*own, *ids}
+            ours = joined.get(run, ())
+            joined[run] = None if ours is None or ids is None else {*ours, *ids}
         return Store(joined)
 
     def __repr__(self) -> str:
@@ -70,7 +84,18 @@ class Store(Mapping[str, "xr.Dataset"]):
         return join_models(list(found.values()))
 
     def dataset(self, run: Run) -> xr.Dataset | None:
-        """The facts in view of one run; None if there are none."""
+        """Read one run by itself.
+
+        Args:
+            run: One of `runs`.
+
+        Returns:
+            The run's results for the facts in view, read lazily; None if it has none of them.
+
+        Examples:
+            >>> store.dataset(store.runs[0]).sizes["model"]
+            1
+        """
         dataset, ids = run.dataset(), self._facts[run]
         if dataset is None or ids is None:
             return dataset
@@ -81,9 +106,20 @@ class Store(Mapping[str, "xr.Dataset"]):
         return dataset.isel(position=slice(max(1, int(dataset.n_tokens.max()))))
 
     def only(self, facts: Iterable[Any]) -> Store:
-        """The same runs, with only these facts, edit requests or ids.
+        """Narrow the view to some facts.
 
-        A fact is found under any relation and any of its aliases, and with the edits of it that were evaluated.
+        A fact is found whatever its relation is called, and under any of its aliases. The evaluations of edits of that
+        fact are found with it.
+
+        Args:
+            facts: Facts, edit requests or their ids.
+
+        Returns:
+            A store with the same runs, which shows only these facts. No file is changed.
+
+        Examples:
+            >>> store.only(facts[:2])["restoration"].sizes["prompt"]
+            2
         """
         listed = list(facts) if isinstance(facts, Iterable) and not isinstance(facts, str) else [facts]
         if not all(isinstance(fact, str) or hasattr(fact, "subject_span") for fact in listed):
@@ -97,17 +133,44 @@ class Store(Mapping[str, "xr.Dataset"]):
         return Store(in_view)
 
     def export(self, path: str | os.PathLike, *, experiments: Collection[str] = (), overwrite: bool = False) -> Path:
-        """Write every run in view, or those of some experiments, as one .csv or .nc file. `open_store` opens .nc."""
+        """Write the results in view as one file.
+
+        Args:
+            path: The file. A .csv file has a row for each measured value; a .nc file can be opened by `open_store`.
+            experiments: The names of the experiments to write. The default is all of them.
+            overwrite: Replace the file if it exists.
+
+        Returns:
+            The file's path.
+
+        Examples:
+            >>> file = store.export("severing.nc", experiments=["severing"])
+            >>> list(tr.open_store(file))
+            ['severing']
+        """
         from trace_remote.store.export_writer import export
 
         experiments = [experiments] if isinstance(experiments, str) else experiments
         if unknown := sorted(set(experiments) - set(self)):
             raise TraceError(f"The store has no {unknown[0]} results: choose from {', '.join(self)}.")
         runs = ((run, self.dataset(run)) for run in self._facts if not experiments or run.experiment in experiments)
-        return export(((run, own) for run, own in runs if own is not None), Path(path).expanduser(), overwrite)
+        return export(
+            ((run, dataset) for run, dataset in runs if dataset is not None), Path(path).expanduser(), overwrite
+        )
 
     def differences(self, run: Run) -> str:
-        """The settings that tell `run` from the other runs of its experiment and model."""
+        """Say what tells a run from the other runs of the same experiment and model.
+
+        Args:
+            run: One of `runs`.
+
+        Returns:
+            The run's values of the settings that differ, as in "window=5, seed=1"; empty if there is no other run.
+
+        Examples:
+            >>> store.differences(store.runs[0])
+            ''
+        """
         rivals = [other for other in self._facts if (other.experiment, other.model) == (run.experiment, run.model)]
         names = dict.fromkeys(name for rival in (run, *rivals) for name in rival.settings)
         return ", ".join(
@@ -118,13 +181,26 @@ class Store(Mapping[str, "xr.Dataset"]):
 
 
 def open_store(path: str | os.PathLike = "store", /, **where: Any) -> Store:
-    """Open a store, or an exported .nc file, without reading its measurements.
+    """Open stored results, without reading their numbers yet.
 
-    Keywords choose among runs by `model`, `run` or any setting. A list means any of its values, and "none" the runs
-    that lack the setting. A setting of the model or of the noise chooses in every experiment. Any other chooses in
-    the experiments where some run has that value, or in one alone if written as `**{"knockout.positions": "all"}`.
+    Args:
+        path: The folder of a store, or a .nc file that `Store.export` wrote.
+        **where: Filters that choose among runs, by `model`, by `run` (its id) or by any setting. A list means any of
+            its values, and "none" means the runs that lack the setting. A setting of the model or of the noise
+            filters every experiment. Any other setting filters only the experiments in which some run has that
+            value. To filter one experiment alone, put its name first: `**{"knockout.positions": "all"}`.
 
-    >>> open_store("store", window=10)["restoration"].p_restored.sel(module="mlp", layer=5)  # doctest: +SKIP
+    Returns:
+        The runs that pass every filter.
+
+    Raises:
+        TraceError: If there are no results there, or none that pass.
+
+    Examples:
+        >>> for samples in (1, 2):
+        ...     _ = tr.sever(model, fact, noise=tr.Noise(samples=samples), store="store")
+        >>> len(tr.open_store("store").runs), len(tr.open_store("store", samples=2).runs)
+        (2, 1)
     """
     path = Path(path).expanduser()
     try:

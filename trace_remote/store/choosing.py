@@ -26,7 +26,7 @@ def choose(runs: list[Run], where: Mapping[str, Any]) -> list[Run]:
         if name in where:
             runs = by(runs, [str(value) for value in _listed(where[name])])
     passing = [_by_setting(runs, name, wanted) for name, wanted in where.items() if name not in ("model", "run")]
-    chosen = [run for run in runs if all(run in own for own in passing)]
+    chosen = [run for run in runs if all(run in passed for passed in passing)]
     filters = ", ".join(f"{name}={_shown(wanted)}" for name, wanted in where.items())
     if not chosen:
         raise TraceError(f"No run has all of {filters}: `trace-remote list` shows their settings.")
@@ -120,10 +120,10 @@ def _matching(held: Mapping[Run, Any], wanted: Any) -> list[Run]:
 def _equals(stored: Any, value: Any) -> bool:
     if not isinstance(stored, list):
         return _spelling(stored) == _spelling(value)
-    own, theirs = (re.findall(r"""[^\s,'"\[\]()]+""", str(_listed(each))) for each in (stored, value))
+    ours, theirs = (re.findall(r"""[^\s,'"\[\]()]+""", str(_listed(each))) for each in (stored, value))
     # The order of layers means nothing, but that of an own experiment's list may.
-    order = sorted if own == sorted(own, key=lambda item: (len(item), item)) else list
-    return order(map(_spelling, own)) == order(map(_spelling, theirs))
+    order = sorted if ours == sorted(ours, key=lambda item: (len(item), item)) else list
+    return order(map(_spelling, ours)) == order(map(_spelling, theirs))
 
 
 def _spelling(value: Any) -> str:

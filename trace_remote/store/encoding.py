@@ -64,9 +64,9 @@ def _encode(dataset: xr.Dataset) -> xr.Dataset:
     if coded := [name for name in _CODED if name in dataset]:
         codes, vocabulary = pd.factorize(np.concatenate([dataset[name].values.ravel() for name in coded]))
         for name in coded:
-            own, codes = np.split(codes, [dataset[name].size])
+            part, codes = np.split(codes, [dataset[name].size])
             note = {"comment": "indices into the variable 'vocabulary'"}
-            dataset[name] = (dataset[name].dims, own.astype(np.int32).reshape(dataset[name].shape), note)
+            dataset[name] = (dataset[name].dims, part.astype(np.int32).reshape(dataset[name].shape), note)
         dataset["vocabulary"] = ("token", vocabulary)
     return dataset
 

@@ -69,12 +69,12 @@ def _write_csv(runs: list[tuple[Run, xr.Dataset]], path: Path) -> None:
                 table.reindex(columns=columns).to_csv(file, index=False, header=False, lineterminator="\r\n")
 
 
-def _tables(own: xr.Dataset) -> Iterator[pd.DataFrame]:
+def _tables(dataset: xr.Dataset) -> Iterator[pd.DataFrame]:
     """A row for each measured value, a block of facts at a time."""
-    for name, variable in own.data_vars.items():
-        step = max(1, ROWS_AT_ONCE * own.sizes["prompt"] // variable.size)
+    for name, variable in dataset.data_vars.items():
+        step = max(1, ROWS_AT_ONCE * dataset.sizes["prompt"] // variable.size)
         column = "text_value" if variable.dtype == object else "value"
-        for start in range(0, own.sizes["prompt"], step):
+        for start in range(0, dataset.sizes["prompt"], step):
             table = variable.isel(prompt=slice(start, start + step)).to_dataframe(column).reset_index()
             table = table[table[column].notna() & (table[column] != "")]
             yield table.drop(columns="metadata").rename(columns={"tokens": "token"}).assign(variable=name)

@@ -31,16 +31,16 @@ class Wanted:
 
     def ids_in(self, dataset: xr.Dataset) -> set[str]:
         """In one run. Of a fact that is stored in several versions, only the one that was given, if it is there."""
-        own = dataset.isel(model=0)
-        olds = own.old.values if "old" in own else [""] * own.sizes["prompt"]
-        wordings = own.wordings.values if "wordings" in own else own.text.values[:, None]
-        columns = (own[name].values for name in ("prompt", "text", "subject", "object", "relation"))
+        stored = dataset.isel(model=0)
+        olds = stored.old.values if "old" in stored else [""] * stored.sizes["prompt"]
+        wordings = stored.wordings.values if "wordings" in stored else stored.text.values[:, None]
+        columns = (stored[name].values for name in ("prompt", "text", "subject", "object", "relation"))
         versions: dict[tuple[str, str, str], dict[str, tuple[bool, bool]]] = defaultdict(dict)
         for label, text, subject, answer, relation, old, prompts in zip(*columns, olds, wordings, strict=True):
             for question in ((prompt, subject) for prompt in prompts):
-                if question in self._relations and self._has(question, answer, old, "nll_rewrite" in own):
+                if question in self._relations and self._has(question, answer, old, "nll_rewrite" in stored):
                     versions[text, subject, answer][label] = label in self._ids, relation in self._relations[question]
-        return {label for own in versions.values() for label, fit in own.items() if fit == max(own.values())}
+        return {label for fits in versions.values() for label, fit in fits.items() if fit == max(fits.values())}
 
     def _has(self, question: tuple[str, str], answer: str, old: str, is_edit: bool) -> bool:
         true, new = self._true[question], self._new[question]

@@ -19,15 +19,17 @@ BLOCK_VALUES = 2**23
 
 def padded(dataset: xr.Dataset, indexes: Mapping[Any, pd.Index], fills: Mapping[Any, Any]) -> xr.Dataset:
     """The dataset on these indexes, which hold its own. What it lacks is NaN, or the variable's fill."""
-    own = dataset.indexes
-    rows = indexes["prompt"].get_indexer(own["prompt"])
-    extends = all(own[dim].equals(indexes[dim][: len(own[dim])]) for dim in own if dim not in ("model", "prompt"))
+    present = dataset.indexes
+    rows = indexes["prompt"].get_indexer(present["prompt"])
+    extends = all(
+        present[dim].equals(indexes[dim][: len(present[dim])]) for dim in present if dim not in ("model", "prompt")
+    )
     if not extends or (np.diff(rows) < 0).any():
         return dataset
     lazy = [
         name for name, values in dataset.data_vars.items() if values.chunks and values.dims[:2] == ("model", "prompt")
     ]
-    result = dataset.drop_vars(lazy).reindex({dim: indexes[dim] for dim in own if dim != "model"}, fill_value=fills)
+    result = dataset.drop_vars(lazy).reindex({dim: indexes[dim] for dim in present if dim != "model"}, fill_value=fills)
     for name in lazy:
         values = dataset[name]
         shape = [result.sizes[dim] for dim in values.dims]

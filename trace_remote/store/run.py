@@ -8,7 +8,6 @@ What needs xarray is imported late, here and in `catalog.py`, so that listing a 
 
 from __future__ import annotations
 
-import hashlib
 import json
 import logging
 import os
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from trace_remote.errors import TraceError, require_known_format
+from trace_remote.ids import content_id
 from trace_remote.store import files
 from trace_remote.store.sharing import make_folder, may_remove, taking_turns
 from trace_remote.writing import replacing
@@ -46,7 +46,7 @@ class Run:
     @classmethod
     def of(cls, store: Path, experiment: str, model: str, settings: dict[str, Any]) -> Run:
         """The run with these settings, whether it has begun or not."""
-        key = hashlib.sha256(json.dumps([experiment, model, settings], sort_keys=True).encode()).hexdigest()[:12]
+        key = content_id([experiment, model, settings], 12, sort_keys=True)
         name = re.sub(r"[^A-Za-z0-9_.]+", "-", model).strip("-.")[-80:] or "model"
         return cls(store.expanduser() / experiment / f"{name}-{key}", experiment, model, settings)
 

@@ -10,12 +10,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from trace_remote.engine.layout import MODULES, UPDATES  # noqa: F401 (others still import them from here)
 from trace_remote.errors import TraceError
 from trace_remote.store.checks import require_fit
 from trace_remote.store.padding import padded
-
-MODULES = ("hidden", "attn", "mlp")
-UPDATES = MODULES[1:]
 
 Record: TypeAlias = dict[str, Any]
 """One fact's values, by variable."""
@@ -49,7 +47,7 @@ def assemble(
     coords |= {name: ("model", _stack([value])) for name, value in model.items()}
     dataset = xr.Dataset(variables, {"prompt": _stack(list(records)), **coords}, attrs)
     labels = {dim: np.arange(size) for dim, size in dataset.sizes.items() if dim not in dataset.coords}
-    return dataset.assign_coords(labels | {dim: _stack(list(own)) for dim, own in named.items() if dim in labels})
+    return dataset.assign_coords(labels | {dim: _stack(list(given)) for dim, given in named.items() if dim in labels})
 
 
 def _stack(values: Sequence[Any]) -> np.ndarray:
@@ -80,9 +78,19 @@ def join_facts(parts: Sequence[xr.Dataset]) -> xr.Dataset:
 
 
 def join_models(datasets: Sequence[xr.Dataset]) -> xr.Dataset:
-    """Several models as one dataset. It keeps the attributes that they share; `metadata` has each model's own.
+    """Join the results of one experiment on several models into one dataset.
 
-    Results of one model with the same settings are joined by their facts.
+    Args:
+        datasets: Results of the same experiment. Those of one model are joined by their facts, and must have the same
+            settings.
+
+    Returns:
+        One dataset with every model along `model`. Where a model lacks a fact or a layer, its values are NaN. The
+        attributes are those that all models share; the coordinate `metadata` has each model's own.
+
+    Examples:
+        >>> tr.join_models([tr.lens(model, facts[:1]), tr.lens(model, facts[1:3])]).sizes["prompt"]
+        3
     """
     labels = [label for dataset in datasets for label in dataset.model.values]
     if len(set(labels)) < len(labels):
@@ -101,7 +109,7 @@ def _one_model(label: str, datasets: Sequence[xr.Dataset]) -> xr.Dataset:
     parts = [dataset.sel(model=[label]) for dataset in datasets if label in dataset.model.values]
     parts = [part.isel(prompt=part.n_tokens.notnull().values[0]) for part in parts]
     settings = [json.loads(part.metadata.item()) | dict.fromkeys(PROVENANCE) for part in parts]
-    if any(own != settings[0] for own in settings):
+    if any(other != settings[0] for other in settings):
         raise TraceError(f"Two results of {label} differ in weights or settings: load each with a name= of its own.")
     return join_facts(parts)
 

@@ -17,7 +17,7 @@ from trace_remote.backends.jobs import batches
 from trace_remote.backends.ndif.failures import Retries, cause_of, kind_of, remedy_for
 from trace_remote.backends.ndif.queue import Job, Jobs
 from trace_remote.backends.ndif.server import Deployment, Server
-from trace_remote.engine.editing.changes import Changes
+from trace_remote.engine.changes import Changes
 from trace_remote.engine.host import nothing, with_host
 from trace_remote.engine.patching.branches import Answer, Case
 from trace_remote.engine.patching.cases import Budget, run_job
@@ -164,7 +164,7 @@ class RemoteModel(Model):
             if done := {label: answer for label, answer in joined.items() if answer is not None}:
                 yield done
             wanted -= done.keys()
-            parts = {label: own for label, own in parts.items() if label in wanted}
+            parts = {label: answers for label, answers in parts.items() if label in wanted}
             # Only now has the caller had the chance to store them.
             for job in [job for job in collected if not any(label in wanted for label, _, _ in job.content)]:
                 jobs.forget(job)

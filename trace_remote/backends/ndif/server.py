@@ -40,7 +40,20 @@ class Deployment:
 
 
 class Server:
-    """The server at `NDIF_HOST`, with the key in `NDIF_API_KEY`; otherwise as nnsight is configured."""
+    """An NDIF server, which runs large models for you. Use it to see what is served; `load(remote=True)` makes its own.
+
+    The address is read from `NDIF_HOST` and the key from `NDIF_API_KEY`, or else both from nnsight's configuration.
+    Nothing is sent until you call a method. Those other than `deployments` and `versions` serve the library itself.
+
+    Attributes:
+        host: The server's address.
+        jobs_sent: How many jobs have been sent through this object.
+        bytes_received: The size of the results that have come back.
+
+    Examples:
+        >>> tr.Server().jobs_sent
+        0
+    """
 
     def __init__(self) -> None:
         self.host = (os.environ.get("NDIF_HOST") or CONFIG.API.HOST).rstrip("/")
@@ -54,7 +67,15 @@ class Server:
         self.bytes_received = 0
 
     def deployments(self) -> list[Deployment]:
-        """The language models that it can run, loaded ones first."""
+        """Ask which language models the server can run.
+
+        Returns:
+            The models, loaded ones first. Each has a `name`, a `revision`, `is_loaded`, and a job's `time_limit` in
+            seconds.
+
+        Examples:
+            >>> [served.name for served in tr.Server().deployments()]  # doctest: +SKIP
+        """
         found = []
         for entry in self._json("GET", "/status").get("deployments", {}).values():
             # A model that has never been loaded has no key yet.
@@ -78,6 +99,14 @@ class Server:
         raise TraceError(f"NDIF at {self.host} does not serve {wanted}: run it locally, or choose from {served}.")
 
     def versions(self) -> str:
+        """Ask which releases the server runs.
+
+        Returns:
+            One line with the versions of Python, torch, transformers and nnsight.
+
+        Examples:
+            >>> tr.Server().versions()  # doctest: +SKIP
+        """
         environment = self._json("GET", "/env")
         found = {"python": environment.get("python_version", "?").split()[0], **environment.get("packages", {})}
         return ", ".join(f"{name} {found.get(name, '?')}" for name in ("python", "torch", "transformers", "nnsight"))

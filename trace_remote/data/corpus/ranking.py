@@ -39,7 +39,7 @@ def best_paragraphs(paragraphs: Iterable[Paragraph], subjects: Iterable[str]) ->
                     found[subject].append((title, text))
                     if len(found[subject]) >= 5 * MOST_PARAGRAPHS:
                         found[subject] = _best(subject, found[subject])
-    return {subject: [text for _, text in _best(subject, own)] for subject, own in found.items()}
+    return {subject: [text for _, text in _best(subject, holding)] for subject, holding in found.items()}
 
 
 def _terms(text: str) -> list[str]:

@@ -13,7 +13,8 @@ from trace_remote.data import bundled
 from trace_remote.data.corpus.ranking import Paragraph, best_paragraphs
 from trace_remote.data.readers.published import PUBLISHED
 from trace_remote.data.readers.records import plain_name
-from trace_remote.data.readers.tables import Row, json_lines, json_rows, parquet_rows
+from trace_remote.data.readers.rows import Row
+from trace_remote.data.readers.tables import json_lines, json_rows, parquet_rows
 from trace_remote.data.text_files import format_of, open_text, require_small, text_lines
 from trace_remote.errors import TraceError
 
@@ -23,16 +24,30 @@ WRAPPED_WIDTH = 120
 
 @dataclass(frozen=True)
 class Corpus:
-    """A file of paragraphs, read afresh for each search so that its size costs no memory."""
+    """Reference paragraphs about subjects. Get one from `read_corpus`.
+
+    Iterating over a corpus gives each paragraph's title and text. Its file is read afresh each time, so that its size
+    costs no memory.
+
+    Attributes:
+        path: The file that holds the paragraphs.
+
+    Examples:
+        >>> title, text = next(iter(tr.read_corpus("builtin")))
+        >>> isinstance(text, str)
+        True
+    """
 
     path: Path
 
     @property
     def is_builtin(self) -> bool:
+        """Whether these are the model-written paragraphs that come with the library."""
         return self.path == bundled.PARAGRAPHS
 
     @property
     def name(self) -> str:
+        """The corpus's label in results."""
         return bundled.BUILTIN if self.is_builtin else self.path.name
 
     def __iter__(self) -> Iterator[Paragraph]:
@@ -52,7 +67,19 @@ class Corpus:
                     yield str(fields.get("title") or ""), text
 
     def about(self, subjects: Iterable[str]) -> dict[str, list[str]]:
-        """For each subject, the best paragraphs by BM25 among those whose text or title holds it."""
+        """Find the paragraphs about each subject.
+
+        Args:
+            subjects: The names to look for.
+
+        Returns:
+            For each subject, the paragraphs whose text or title holds it. Of more than 100, the best 100 by BM25.
+
+        Examples:
+            >>> found = tr.read_corpus("builtin").about(["Windows XP"])
+            >>> "Microsoft" in found["Windows XP"][0]
+            True
+        """
         return best_paragraphs(self, subjects)
 
 
@@ -99,9 +126,21 @@ _READERS: dict[str, Callable[[Path], Iterator[Row]]] = {".parquet": parquet_rows
 
 
 def read_corpus(source: str | os.PathLike | Corpus) -> Corpus:
-    """A JSON, JSON Lines or Parquet file of records with a "text" and perhaps a "title"; a .txt file; or a name.
+    """Open a corpus: paragraphs that say which words belong with a subject.
 
-    A text file may be gzipped. The names are "builtin", and "wikipedia", which sends the subjects to Wikipedia.
+    Args:
+        source: A file or a name. The file is JSON, JSON Lines or Parquet, with a "text" and perhaps a "title" in each
+            record, or else a .txt file. A text file may be gzipped. The name "builtin" gives model-written paragraphs
+            about the bundled subjects, and "wikipedia" sends each subject to Wikipedia's search.
+
+    Returns:
+        The corpus. Its paragraphs are read only when they are needed.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("notes.txt").write_text("Lima is in Peru.")
+        >>> tr.read_corpus("notes.txt").about(["Lima"])
+        {'Lima': ['Lima is in Peru.']}
     """
     if isinstance(source, Corpus):
         return source

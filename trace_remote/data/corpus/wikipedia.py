@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import requests
+import httpx
 
 from trace_remote.cache import cache_folder, cached_json
 from trace_remote.data import web
 from trace_remote.data.corpus.ranking import Paragraph
-from trace_remote.data.fact import content_id
 from trace_remote.errors import UnreachableError, first_line
+from trace_remote.ids import content_id
 
 log = logging.getLogger(__name__)
 
@@ -36,33 +36,33 @@ def search(subjects: Sequence[str]) -> Iterator[tuple[str, list[Paragraph]]]:
     paths = {subject: cache_folder("wikipedia", f"{content_id([api, subject])}.json") for subject in subjects}
     if missing := sum(not path.exists() for path in paths.values()):
         log.info("Looking up %d subjects at %s; the paragraphs are cached.", missing, api)
-    with web.session() as session:
+    with web.client(timeout=30) as client:
         for subject, path in paths.items():
-            yield subject, cached_json(path, partial(_paragraphs, session, api, subject))
+            yield subject, cached_json(path, partial(_paragraphs, client, api, subject))
 
 
-def _paragraphs(session: requests.Session, api: str, subject: str) -> list[Paragraph]:
+def _paragraphs(client: httpx.Client, api: str, subject: str) -> list[Paragraph]:
     # Inside quotes and without these signs, a subject is a phrase and never a search command.
     phrase = re.sub(r'["“”\\*?~]', " ", subject)[:MOST_QUERY_CHARACTERS].strip()
     if not phrase:
         return []
     hits = {"generator": "search", "gsrsearch": f'"{phrase}"', "gsrnamespace": 0, "gsrlimit": MOST_EXTRACTS}
-    pages = _pages(session, api, {**hits, "exintro": 1, "exlimit": MOST_EXTRACTS})
+    pages = _pages(client, api, {**hits, "exintro": 1, "exlimit": MOST_EXTRACTS})
     if pages:
         best = min(pages, key=lambda page: (page["title"] != subject, page.get("index", 0)))
-        for whole in _pages(session, api, {"pageids": best["pageid"], "exlimit": 1}):
+        for whole in _pages(client, api, {"pageids": best["pageid"], "exlimit": 1}):
             best.update(whole)
     pages.sort(key=lambda page: page.get("index", 0))
     lines = ((page["title"], line.strip()) for page in pages for line in page.get("extract", "").splitlines())
     return [(title, line) for title, line in lines if line and not line.startswith("==")]
 
 
-def _pages(session: requests.Session, api: str, query: dict[str, Any]) -> list[dict[str, Any]]:
+def _pages(client: httpx.Client, api: str, query: dict[str, Any]) -> list[dict[str, Any]]:
     """Follow `continue`. A page's extract can come in a later reply than the page, until its batch is complete."""
     pages: dict[int, dict[str, Any]] = {}
     position: dict[str, Any] = {}
     for _ in range(MOST_REQUESTS):
-        reply = _ask(session, api, {"prop": "extracts", "explaintext": 1, **query, **position})
+        reply = _ask(client, api, {"prop": "extracts", "explaintext": 1, **query, **position})
         for page in reply.get("query", {}).get("pages", []):
             pages.setdefault(page["pageid"], {}).update(page)
         position = reply.get("continue", {})
@@ -71,16 +71,15 @@ def _pages(session: requests.Session, api: str, query: dict[str, Any]) -> list[d
     return list(pages.values())
 
 
-def _ask(session: requests.Session, api: str, query: dict[str, Any]) -> dict[str, Any]:
+def _ask(client: httpx.Client, api: str, query: dict[str, Any]) -> dict[str, Any]:
     parameters = {"action": "query", "format": "json", "formatversion": 2, "maxlag": 5, **query}
     for attempt in range(MOST_WAITS):
         time.sleep(PAUSE_SECONDS)
         try:
-            response = session.get(api, params=parameters, timeout=30)
-            response.raise_for_status()
+            response = web.get(client, httpx.URL(api).copy_merge_params(parameters))
             reply = response.json()
-        except requests.RequestException as error:
-            problem = "no connection" if isinstance(error, requests.ConnectionError) else first_line(error)[:120]
+        except web.ERRORS as error:
+            problem = "no connection" if isinstance(error, web.NO_CONNECTION) else first_line(error)[:120]
             break
         if "error" not in reply:
             return reply
@@ -88,8 +87,7 @@ def _ask(session: requests.Session, api: str, query: dict[str, Any]) -> dict[str
         problem = reply["error"].get("info", "an error")
         if not re.search("maxlag|ratelimited|too-busy|backend-error", reply["error"].get("code", "")):
             break
-        wait = response.headers.get("Retry-After", str(5 * 2**attempt))
-        time.sleep(web.RETRY.parse_retry_after(wait))
+        time.sleep(web.retry_after(response, 5 * 2**attempt))
     raise UnreachableError(
         f"Wikipedia did not answer ({problem}): try again later, with your e-mail address in TRACE_REMOTE_CONTACT."
     )

@@ -63,7 +63,7 @@ class Builder:
                 f"It has no true object, only the placeholder {answers[0]}: fill that in, or name another field with "
                 f"{column_advice('object')}."
             )
-        if name in _DOUBTS and "object" not in cells.layout.columns:
+        if name in _DOUBTS and "object" not in cells.naming.columns:
             self.note(f"The field {{}} is read as the true object. {_DOUBTS[name]}", name)
         shared = self._shared(cells, subject, answers[0])
         aliases = [*answers[1:], *self._aliases(cells, name, answers[0])]
@@ -81,7 +81,7 @@ class Builder:
         old_name, answers = self._true_answers(cells)
         # A lone "target" is the new object, and an "answer" may only repeat it.
         is_the_new = old_name in new_name.split(".") or (old_name in OTHER_NAMES["object"] and answers[:1] == [new])
-        if is_the_new and "object" not in cells.layout.columns:
+        if is_the_new and "object" not in cells.naming.columns:
             answers = []
         old = self._first_answer(old_name, answers)
         if is_placeholder(old):
@@ -125,10 +125,10 @@ class Builder:
             value = opened(value)
         if prompts := texts_of("prompt", name, value):
             return prompts
-        if cells.layout.template:
+        if cells.naming.template:
             self._templated_relations[relation] = None
-            return [cells.layout.template]
-        for name in () if "prompt" in cells.layout.columns else SENTENCES:
+            return [cells.naming.template]
+        for name in () if "prompt" in cells.naming.columns else SENTENCES:
             if sentences := texts_of("prompt", name, opened(cells.at((name,)))):
                 return sentences
         raise cells.lacks("prompt")
@@ -138,7 +138,7 @@ class Builder:
         return name, answers_of("object", name, value)
 
     def _aliases(self, cells: Cells, object_name: str, answer: str) -> list[str]:
-        if "aliases" in cells.layout.columns:
+        if "aliases" in cells.naming.columns:
             return answers_of("aliases", _name(cells, "aliases"), _several(cells, "aliases"))
         aliases = []
         is_usual_object = not _OBJECT_NAMES.isdisjoint(object_name.split("."))
@@ -148,7 +148,7 @@ class Builder:
                 aliases += found
             elif found:  # they may belong to the field that the user chose not to read
                 self.note(f"{{}} is not read. If it lists the object's aliases, use {column_advice('aliases')}.", name)
-        if "object" not in cells.layout.columns and object_name != "answers":
+        if "object" not in cells.naming.columns and object_name != "answers":
             listed = answers_of("aliases", "answers", cells.at(("answers",)))
             aliases += listed if answer in listed else []
         return aliases
@@ -172,7 +172,7 @@ class Builder:
 
     def _neighbours(self, cells: Cells) -> list[Any]:
         name, value = _name(cells, "neighbours"), _several(cells, "neighbours")
-        separate, path = opened(_several(cells, "neighbour_answers")), cells.layout.columns.get("neighbours", ())
+        separate, path = opened(_several(cells, "neighbour_answers")), cells.naming.columns.get("neighbours", ())
         has_separate = not is_missing(separate) and separate != []
         if not has_separate and any(map(is_prompt_name, path[1:])) and value is not ABSENT:
             if not is_prompt_name(path[-1]):
@@ -186,11 +186,11 @@ class Builder:
             self.note(_UNSCORED, _name(cells, "neighbour_answers"))
         given = one_each(len(questions), separate) if has_separate and questions else [None] * len(questions)
         neighbours: list[Any] = []
-        for (prompt, own), other in zip(questions, given, strict=True):
-            if own is None and not has_separate:
+        for (prompt, beside), other in zip(questions, given, strict=True):
+            if beside is None and not has_separate:
                 neighbours.append(prompt)
             else:
-                answers = answers_of("object", name, other if own is None else own)
+                answers = answers_of("object", name, other if beside is None else beside)
                 neighbours.append((prompt, self._first_answer(name, answers)))
         return neighbours
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from trace_remote.data.readers.fields import FIELDS, MULTI_HOP, OTHER_NAMES, REWRITE, SCORED_ELSEWHERE, Layout, label
+from trace_remote.data.readers.fields import FIELDS, MULTI_HOP, OTHER_NAMES, REWRITE, SCORED_ELSEWHERE, Naming, label
 from trace_remote.data.readers.records import (
     ABSENT,
     FieldPath,
@@ -22,7 +22,7 @@ from trace_remote.data.readers.records import (
 from trace_remote.errors import TraceError
 
 MAX_DEPTH = 4
-_USUAL = Layout()
+_USUAL = Naming()
 _FIELD_NAMES = {name for names in (*FIELDS.values(), *OTHER_NAMES.values()) for name in names}
 
 
@@ -43,8 +43,8 @@ class Level:
 class Cells:
     """One fact's fields. Those that its part of the row lacks are looked for in the records around it."""
 
-    def __init__(self, levels: list[Level], layout: Layout, is_table: bool) -> None:
-        self.levels, self.layout, self.is_table = levels, layout, is_table
+    def __init__(self, levels: list[Level], naming: Naming, is_table: bool) -> None:
+        self.levels, self.naming, self.is_table = levels, naming, is_table
         self.read: set[str] = set()
         """The names of the fields that have been asked for."""
 
@@ -59,13 +59,13 @@ class Cells:
 
     def candidates(self, field: str) -> Iterator[tuple[str, Any]]:
         """The name and value of each column that may hold the field."""
-        if path := self.layout.columns.get(field):
+        if path := self.naming.columns.get(field):
             yield ".".join(path), self.at(path)
             return
         for level in self.levels:
             if level.is_another_fact and field != "subject":
                 continue
-            names = self.layout.names_in(level.record, field)
+            names = self.naming.names_in(level.record, field)
             for name in names:
                 self.read.add(name)
                 yield name, plain_value(level.record[name])
@@ -84,35 +84,35 @@ class Cells:
     def lacks(self, field: str) -> TraceError:
         if empty := [name for name, value in self.candidates(field) if value is not ABSENT]:
             return TraceError(f"It has no {label(field)}: fill in its field {empty[0]!r}.")
-        return TraceError(f"It has no {label(field)} among its fields ({self.summary()}): {self.layout.advice(field)}.")
+        return TraceError(f"It has no {label(field)} among its fields ({self.summary()}): {self.naming.advice(field)}.")
 
     def summary(self) -> str:
         names = [".".join((*level.path, name)) for level in self.levels for name in level.record]
         return ", ".join(names[:20]) + ", ..." * (len(names) > 20)
 
 
-def parts_of(row: Any, layout: Layout, under: FieldPath) -> list[Cells]:
+def parts_of(row: Any, naming: Naming, under: FieldPath) -> list[Cells]:
     """Each fact of a row. Most rows have one; a case of MQuAKE has several."""
     is_table = isinstance(row, list) and all(isinstance(cell, tuple) for cell in row)
     records = row if isinstance(row, list) and not is_table else [row]
     if not is_table and not all(isinstance(record, Mapping) for record in records):
         raise TraceError("It is not a record: give an object with a prompt, a subject and an object.")
     return [
-        Cells(levels, layout, is_table)
+        Cells(levels, naming, is_table)
         for record in records
-        for levels in _descend([Level((), record_of(record))], layout, under)
+        for levels in _descend([Level((), record_of(record))], naming, under)
     ]
 
 
-def _descend(levels: list[Level], layout: Layout, under: FieldPath = ()) -> Iterator[list[Level]]:
+def _descend(levels: list[Level], naming: Naming, under: FieldPath = ()) -> Iterator[list[Level]]:
     outer = levels[0]
-    path = under or (_path_to_part(outer, layout) if len(levels) <= MAX_DEPTH else ())
+    path = under or (_path_to_part(outer, naming) if len(levels) <= MAX_DEPTH else ())
     if not path:
         yield levels
         return
     parts = _records(follow(outer.record, path))
     if not parts:
-        choices = ", ".join(".".join(own) for own in _holders(outer.record, _USUAL)) or ", ".join(outer.record)
+        choices = ", ".join(".".join(holder) for holder in _holders(outer.record, _USUAL)) or ", ".join(outer.record)
         raise TraceError(f"It has no record under {'.'.join(path)!r}: choose from {choices} with --under (under=).")
     if path[0] == REWRITE:
         if len(parts) > 1 and any(not is_blank(outer.record[name]) for name in _names(outer.record, "paraphrases")):
@@ -123,14 +123,14 @@ def _descend(levels: list[Level], layout: Layout, under: FieldPath = ()) -> Iter
     else:
         around = [Level(outer.path, outer.record, REWRITE in outer.record or _has_text(outer.record, "prompt"))]
     for part in parts:
-        yield from _descend([Level(outer.path + path, part), *around, *levels[1:]], layout)
+        yield from _descend([Level(outer.path + path, part), *around, *levels[1:]], naming)
 
 
-def _path_to_part(level: Level, layout: Layout) -> FieldPath:
+def _path_to_part(level: Level, naming: Naming) -> FieldPath:
     """Where in the record its fact is, or () if it is the record itself."""
     record = level.record
     # What stands beside a prompt that the user names belongs to that prompt.
-    prompt = layout.columns.get("prompt", ())
+    prompt = naming.columns.get("prompt", ())
     if prompt[: len(level.path)] == level.path:
         prompt = prompt[len(level.path) :]
     for end in range(len(prompt) - 1, 0, -1):
@@ -138,14 +138,14 @@ def _path_to_part(level: Level, layout: Layout) -> FieldPath:
         if parents and any(_names(parents[0], field) for field in ("subject", "object", "new")):
             return prompt[:end]
     if REWRITE in record and _records(record[REWRITE]):
-        picked = {path[:2] for path in layout.columns.values() if path[0] == REWRITE and "".join(path[1:2]).isdecimal()}
+        picked = {path[:2] for path in naming.columns.values() if path[0] == REWRITE and "".join(path[1:2]).isdecimal()}
         return picked.pop() if len(picked) == 1 else (REWRITE,)
-    parent = layout.columns.get("subject", ())[:-1]
-    if parent and "prompt" not in layout.columns and not _has_text(record, "prompt"):
+    parent = naming.columns.get("subject", ())[:-1]
+    if parent and "prompt" not in naming.columns and not _has_text(record, "prompt"):
         return parent if _records(follow(record, parent)) else ()
-    if any(layout.names_in(record, field) for field in ("prompt", "object", "new")):
+    if any(naming.names_in(record, field) for field in ("prompt", "object", "new")):
         return ()
-    holders = _holders(record, layout)
+    holders = _holders(record, naming)
     if len(holders) > 1:
         names = [".".join(level.path + path) for path in holders]
         raise SeveralParts(
@@ -154,7 +154,7 @@ def _path_to_part(level: Level, layout: Layout) -> FieldPath:
     return holders[0] if holders else ()
 
 
-def _holders(record: Record, layout: Layout, depth: int = 1) -> list[FieldPath]:
+def _holders(record: Record, naming: Naming, depth: int = 1) -> list[FieldPath]:
     """The paths to the records within this one that look like facts."""
     found: list[FieldPath] = []
     for name, value in record.items():
@@ -162,10 +162,10 @@ def _holders(record: Record, layout: Layout, depth: int = 1) -> list[FieldPath]:
             continue
         with suppress(TraceError):  # a cell that only looks like a record
             for inner in _records(value)[:1]:
-                if REWRITE in inner or layout.names_in(inner, "prompt") or layout.names_in(inner, "subject"):
+                if REWRITE in inner or naming.names_in(inner, "prompt") or naming.names_in(inner, "subject"):
                     found.append((name,))
                 elif depth < MAX_DEPTH:
-                    found += [(name, *path) for path in _holders(inner, layout, depth + 1)]
+                    found += [(name, *path) for path in _holders(inner, naming, depth + 1)]
     return found
 
 

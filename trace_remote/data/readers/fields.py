@@ -63,7 +63,7 @@ def column_advice(field: str, name: str = "NAME") -> str:
     return f"--column {field}={name} (columns={{{field!r}: {name!r}}})"
 
 
-class Layout:
+class Naming:
     """What the user has said about a source: `columns`, `template` and `under`."""
 
     def __init__(

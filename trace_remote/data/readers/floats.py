@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trace_remote.data.readers.records import is_missing
-from trace_remote.data.readers.tables import Row
+from trace_remote.data.readers.rows import Row
 
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 

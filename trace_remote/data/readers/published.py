@@ -21,17 +21,16 @@ def download(name: str) -> Path:
     path = cache_folder("data", f"{name}.json")
     if path.exists():
         return path
-    from trace_remote.data.web import session
+    from trace_remote.data import web
 
     url = f"{os.environ.get('TRACE_REMOTE_DATA_URL', HOME).rstrip('/')}/{name}.json"
     log.info("Downloading %s.", url)
     try:
-        with session() as web:
-            response = web.get(url, timeout=60)
-        response.raise_for_status()
+        with web.client(timeout=60) as client:
+            response = web.get(client, url)
         # A login page or half a file must not stay in the cache.
         parse_json(response.content.decode())
-    except (OSError, ValueError) as error:
+    except (OSError, *web.ERRORS) as error:
         raise TraceError(
             f"Can't download {url} ({first_line(error)[:120]}): try again, or fetch it yourself and give its path."
         ) from error

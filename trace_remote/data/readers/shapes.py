@@ -6,35 +6,35 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trace_remote.data.readers.fields import REWRITE, Layout
+from trace_remote.data.readers.fields import REWRITE, Naming
 from trace_remote.data.readers.records import FieldPath, plain_name, record_of
-from trace_remote.data.readers.tables import Row, numbered
+from trace_remote.data.readers.rows import Row, numbered
 from trace_remote.errors import TraceError
 
 
-def rows_of(content: Mapping[str, Any], layout: Layout, under: FieldPath) -> tuple[Iterator[Row], FieldPath]:
+def rows_of(content: Mapping[str, Any], naming: Naming, under: FieldPath) -> tuple[Iterator[Row], FieldPath]:
     """The rows, and what is left of `under` for each of them."""
     if isinstance(content.get("samples"), list) and content.get("prompt_templates"):
         return _relation(content), under
     if content.keys() - {"index"} == {"columns", "data"}:  # pandas' orient="split"
         return numbered(dict(zip(content["columns"], row, strict=False)) for row in content["data"]), under
     record = record_of(content)
-    subjects = [record[name] for name in layout.names_in(record, "subject")]
+    subjects = [record[name] for name in naming.names_in(record, "subject")]
     if _is_by_columns(content, subjects):
         return _by_columns(content), under
-    is_fact = REWRITE in record or any(not _holds_records(own) for own in subjects)
+    is_fact = REWRITE in record or any(not _holds_records(subject) for subject in subjects)
     parts = {plain_name(name): part for name, part in content.items()}
     if under and not is_fact and isinstance(part := parts.get(under[0]), list | Mapping):
-        return (numbered(part), under[1:]) if isinstance(part, list) else rows_of(part, layout, under[1:])
+        return (numbered(part), under[1:]) if isinstance(part, list) else rows_of(part, naming, under[1:])
     if not is_fact:
-        lists = [name for name, own in content.items() if _holds_records(own)]
+        lists = [name for name, value in content.items() if _holds_records(value)]
         if len(lists) == 1:
             return numbered(content[lists[0]]), under
         if lists:
             advice = f"choose one, as in --under {lists[0]} (under={lists[0]!r})"
             return iter([("its top level", TraceError(f"It has the lists {', '.join(lists)}: {advice}."))]), under
-        if content and all(isinstance(own, Mapping) for own in content.values()):
-            return ((f"record {key}", own) for key, own in content.items()), under
+        if content and all(isinstance(value, Mapping) for value in content.values()):
+            return ((f"record {key}", value) for key, value in content.items()), under
     return numbered([content]), under
 
 
@@ -44,13 +44,16 @@ def _holds_records(value: Any) -> bool:
 
 def _is_by_columns(content: Mapping[str, Any], subjects: list[Any]) -> bool:
     columns = list(content.values())
-    if columns and all(isinstance(own, Mapping) and own and all(map(str.isdecimal, map(str, own))) for own in columns):
+    if columns and all(
+        isinstance(column, Mapping) and column and all(map(str.isdecimal, map(str, column))) for column in columns
+    ):
         return True
     if REWRITE in content:
-        return all(isinstance(own, list) and len(own) == len(columns[0]) for own in columns)
+        return all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
     return any(
-        (isinstance(own, list) and not _holds_records(own)) or (isinstance(own, Mapping) and "str" not in own)
-        for own in subjects
+        (isinstance(subject, list) and not _holds_records(subject))
+        or (isinstance(subject, Mapping) and "str" not in subject)
+        for subject in subjects
     )
 
 

@@ -43,11 +43,11 @@ def texts_of(field: str, name: str, value: Any) -> list[str]:
     if isinstance(value, Mapping):
         value = opened(value)
     if isinstance(value, dict):
-        own = next((key for key in _TEXT_NAMES if key in value), None)
-        if own is None and value:
+        text_key = next((key for key in _TEXT_NAMES if key in value), None)
+        if text_key is None and value:
             advice = column_advice(field, f"{name}.{next(iter(value))}")
             raise TraceError(f"Its {field} has the parts {', '.join(value)}: name one, as in {advice}.")
-        value = [value.get(own), opened(value.get("aliases")) if field == "object" else None]
+        value = [value.get(text_key), opened(value.get("aliases")) if field == "object" else None]
     if isinstance(value, list | tuple):
         return [text for item in value for text in texts_of(field, name, item)]
     return [text for text in [text_of(field, value)] if text.strip()]
@@ -63,8 +63,8 @@ def prompts_of(field: str, value: Any) -> Iterator[str]:
     """Every prompt in lists and in records, which may sort them into kinds."""
     value = opened(value)
     if isinstance(value, dict):
-        own = _first(value, (*_PROMPT_NAMES, "str"))
-        value = list(value.values()) if own is None else [value[own]]
+        key = _first(value, (*_PROMPT_NAMES, "str"))
+        value = list(value.values()) if key is None else [value[key]]
     if isinstance(value, list):
         for item in value:
             yield from prompts_of(field, item)
@@ -76,8 +76,8 @@ def questions_of(value: Any, is_item: bool = False) -> Iterator[tuple[str, Any]]
     """Every neighbour's prompt, with its answers if they are beside it and otherwise None."""
     value = opened(value)
     if isinstance(value, dict):
-        if (own := _first(value, _PROMPT_NAMES)) is not None:
-            yield from _with_answers(value, own)
+        if (key := _first(value, _PROMPT_NAMES)) is not None:
+            yield from _with_answers(value, key)
         elif _first(value, _ANSWER_NAMES) is not None:
             raise TraceError(f"A neighbour has no prompt among its fields ({', '.join(value)}): name one prompt.")
         else:  # KnowEdit and EasyEdit sort them into kinds

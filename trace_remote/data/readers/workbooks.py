@@ -14,7 +14,7 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from trace_remote.data.readers.tables import TITLE_ROWS, Header, Row, under_header
+from trace_remote.data.readers.rows import TITLE_ROWS, Header, Row, under_header
 from trace_remote.data.text_files import MAX_FILE_BYTES, readable
 from trace_remote.errors import TraceError, first_line
 

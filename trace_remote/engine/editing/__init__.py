@@ -1,1 +1,1 @@
-"""What editors need from a model: keys, optimised values, and changes made on activations."""
+"""What editors need from a model: keys, optimised values, and a sketch of its weights."""

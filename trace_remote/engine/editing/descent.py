@@ -10,7 +10,7 @@ from trace_remote.engine.editing.rerun import rerunner
 from trace_remote.engine.text.scoring import batches_by_length
 
 if TYPE_CHECKING:
-    from trace_remote.engine.editing.changes import Site
+    from trace_remote.engine.changes import Site
     from trace_remote.engine.editing.rerun import ShiftedText
     from trace_remote.engine.layout import Layout
     from trace_remote.engine.patching.cases import Budget
@@ -130,7 +130,7 @@ def fine_tune(
             is_done = True
             for batch, rerun in zip(batches, reruns, strict=True):
                 log_p = rerun(shift).split([len(goal["target"]) * len(goal["rows"]) for goal in batch])
-                losses = torch.stack([_target_loss(own, goal) for own, goal in zip(log_p, batch, strict=True)])
+                losses = torch.stack([_target_loss(aimed, goal) for aimed, goal in zip(log_p, batch, strict=True)])
                 if losses.max() >= descent["stop_below"]:
                     is_done = False
                     change.grad = torch.autograd.grad(losses.mean(), change)[0].contiguous()

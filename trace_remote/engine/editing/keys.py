@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypedDict
 
-import nnsight
 import torch
 
-from trace_remote.engine.editing.changes import apply_change, apply_changes, projection_path, skip_above
+from trace_remote.engine.changes import projection_path
 from trace_remote.engine.sites import module_at, tensor_of
 from trace_remote.engine.text.scoring import batches_by_length, padded
+from trace_remote.engine.tracing import apply_change, apply_changes, run_trace, skip_above
 
 if TYPE_CHECKING:
-    from trace_remote.engine.editing.changes import Site
+    from trace_remote.engine.changes import Site
     from trace_remote.engine.layout import Layout
     from trace_remote.engine.patching.cases import Budget
 
@@ -40,9 +40,7 @@ def read_site(model: Any, layout: Layout, budget: Budget, groups: list[list[list
         for batch in batches_by_length([len(text) for text in texts], budget["block"]):
             ids = padded([texts[index] for index in batch])
             last = torch.tensor([row * ids.shape[1] + len(texts[index]) - 1 for row, index in enumerate(batch)])
-            with model.trace(input_ids=ids, use_cache=False):
-                reading = nnsight.save(_read(model, layout, site, last))
-            for name, values in reading.items():
+            for name, values in run_trace(model, layout, _read, site, last, input_ids=ids).items():
                 if name not in means:
                     means[name] = torch.zeros(len(groups), values.shape[1])
                 means[name].index_add_(0, owner[batch], values * share[batch, None])
@@ -64,7 +62,7 @@ def _read(model: Any, layout: Any, site: Site, tokens: torch.Tensor) -> Reading:
     update = layout["update_scale"] * at_tokens(module_at(model, layout[module][layer]).output)
     hidden = tensor_of(block.output)
     state = at_tokens(hidden) if module == "mlp" else before + update
-    skip_above(model, layout, layer, hidden)
+    skip_above(model, layout, site, hidden)
     return {"key": key, "value_norm": value_norm, "gain": update.norm(dim=1, keepdim=True) / value_norm, "state": state}
 
 
@@ -76,8 +74,8 @@ def second_moments(
     with torch.no_grad():
         for batch in batches_by_length([len(text) for text in texts], min(budget["block"], budget["base"])):
             is_text = padded([[1] * len(texts[index]) for index in batch]).flatten().nonzero()[:, 0]
-            with model.trace(input_ids=padded([texts[index] for index in batch]), use_cache=False):
-                found = nnsight.save(_all_keys(model, layout, sites, is_text))
+            ids = padded([texts[index] for index in batch])
+            found = run_trace(model, layout, _all_keys, sites, is_text, input_ids=ids)
             for site, keys in zip(sites, found, strict=True):
                 columns = keys.float().T.contiguous()
                 if site not in sums:
@@ -99,6 +97,5 @@ def _all_keys(model: Any, layout: Layout, sites: list[Site], tokens: torch.Tenso
         apply_changes(model, layout, reached, site)
         keys.append(module_at(model, projection_path(layout, site)).input.flatten(0, -2)[tokens])
         reached = site
-    last = sites[-1][0]
-    skip_above(model, layout, last, tensor_of(module_at(model, layout["hidden"][last]).output))
+    skip_above(model, layout, reached, tensor_of(module_at(model, layout["hidden"][reached[0]]).output))
     return keys

@@ -9,26 +9,27 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING, Any, TypedDict
 
-import nnsight
 import numpy as np
 import torch
 
-from trace_remote.engine.editing.changes import apply_change, apply_changes, projection_path, skip_above
+from trace_remote.engine.changes import projection_path
 from trace_remote.engine.patching.narrow import run_narrowly
-from trace_remote.engine.sites import (
-    cache_in,
-    module_at,
+from trace_remote.engine.sites import cache_in, module_at, tensor_of, with_tensor
+from trace_remote.engine.text.scoring import padded
+from trace_remote.engine.tracing import (
+    apply_change,
+    apply_changes,
+    leave_out,
+    run_trace,
+    skip_above,
     skip_blocks,
     skip_head,
-    tensor_of,
-    with_tensor,
 )
-from trace_remote.engine.text.scoring import padded
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from trace_remote.engine.editing.changes import Site
+    from trace_remote.engine.changes import Site
     from trace_remote.engine.layout import Layout
 
     Shift = Callable[[torch.Tensor], torch.Tensor]
@@ -69,21 +70,21 @@ def rerunner(
     )
     past = _past(model, layout, rows, memo) if max(cuts) else None
 
-    def trace() -> Any:
-        return model.trace(**_arguments(past, ids, torch.ones_like(ids)))
+    def trace(intervene: Callable[..., Any], *args: Any) -> Any:
+        return run_trace(model, layout, intervene, *args, **_arguments(past, ids, torch.ones_like(ids)))
 
-    with torch.no_grad(), trace():
-        fixed = nnsight.save(_before_site(model, layout, site))
-    below, attention, keys, values = fixed
+    with torch.no_grad():
+        below, attention, keys, values = trace(_before_site, site)
     turned_keys = keys.reshape(*ids.shape, -1).float()[by_row, (tokens + turn) % len(tokens)]
     last, is_read = (len(layout["hidden"]) - 1, "mlp"), np.isin(np.arange(ids.numel()), reads.numpy())
 
-    def intervene(shifted: torch.Tensor) -> torch.Tensor:
+    def from_site_on(model: Any, layout: Layout, shifted: torch.Tensor) -> torch.Tensor:
         skip_blocks(model, layout, range(site[0]), _copy(below))
         if site[1] == "mlp":
             module_at(model, layout["attn"][site[0]]).skip(_copy(attention))
         module_at(model, projection_path(layout, site)).skip(shifted)
         after = (site[0], "mlp") if site[1] == "attn" else (site[0] + 1, "")
+        leave_out(layout, (site[0], ""), after)
         if layout["narrows"] and site < last:
             apply_changes(model, layout, after, last)
             run_narrowly(model, layout, (layout["mlp_entry"][-1], layout["mlp"][-1]), is_read, last)
@@ -96,9 +97,7 @@ def rerunner(
     def rerun(shift: Shift) -> torch.Tensor:
         added = shift(turned_keys)[by_row, (tokens - turn) % len(tokens)].to(values.device)
         added = added * (tokens >= turn).to(values.device)[..., None]
-        with trace():
-            log_p = nnsight.save(intervene((values + added.view_as(values)).to(values.dtype)))
-        return log_p
+        return trace(from_site_on, (values + added.view_as(values)).to(values.dtype))
 
     return rerun
 
@@ -114,7 +113,7 @@ def _before_site(model: Any, layout: Layout, site: Site) -> tuple[torch.Tensor, 
     keys = projection.input
     apply_change(model, layout, site)
     values = projection.output.clone()
-    skip_above(model, layout, layer, hidden)
+    skip_above(model, layout, site, hidden)
     return hidden, attention, keys, values
 
 
@@ -127,13 +126,13 @@ def _past(model: Any, layout: Layout, rows: list[ShiftedText], memo: dict[Any, A
     """Every row's tokens before its `at`: first the distinct openings, then the rest."""
     # Padding between the two would count towards a sliding window.
     splits = [0 if layout["window"] else min(row["opening"], row["at"]) for row in rows]
-    own = [tuple(row["ids"][:split]) for row, split in zip(rows, splits, strict=True)]
-    openings, past = tuple(sorted(set(own))), None
+    by_row = [tuple(row["ids"][:split]) for row, split in zip(rows, splits, strict=True)]
+    openings, past = tuple(sorted(set(by_row))), None
     if max(splits):
         if openings not in memo:
             memo.clear()
             memo[openings] = _extended(model, layout, None, openings)
-        order = torch.tensor([openings.index(opening) for opening in own])
+        order = torch.tensor([openings.index(opening) for opening in by_row])
         past = _fork(memo[openings][0]), memo[openings][1][order]
         for cache in past[0].values():
             cache.reorder_cache(order)
@@ -144,14 +143,13 @@ def _past(model: Any, layout: Layout, rows: list[ShiftedText], memo: dict[Any, A
 def _extended(model: Any, layout: Layout, past: Past | None, texts: Sequence[Sequence[int]]) -> Past:
     ids, mask = (padded(rows).flip(1) for rows in ([text[::-1] for text in texts], [[1] * len(text) for text in texts]))
     arguments = _arguments(past, ids, mask) if past else _placed(ids, mask)
-    with torch.no_grad(), model.trace(**arguments):
-        cache = nnsight.save(_cache(model, layout))
-    return cache, arguments["attention_mask"]
+    with torch.no_grad():
+        return run_trace(model, layout, _cache, **arguments), arguments["attention_mask"]
 
 
 def _arguments(past: Past | None, ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
     if past is None:
-        return {"input_ids": ids, "use_cache": False}
+        return {"input_ids": ids}
     return {**_placed(ids, torch.cat([past[1], mask], 1)), **_fork(past[0])}
 
 

@@ -53,11 +53,11 @@ def first_difference(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tens
     """The name of a weight that differs by more than that share, or by more than quantising explains; else None."""
     others = {name.removesuffix(ROUGH): values for name, values in theirs.items()}
     rough = {}
-    for own, values in ours.items():
-        name = own.removesuffix(ROUGH)
+    for marked, values in ours.items():
+        name = marked.removesuffix(ROUGH)
         if name in others:
             error = float((values - others[name]).norm() / (values.norm() + 1e-4))
-            if own != name or name not in theirs:
+            if marked != name or name not in theirs:
                 rough[name] = error
             elif not error <= tolerance:
                 return name

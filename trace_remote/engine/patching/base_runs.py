@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
-import nnsight
 import numpy as np
 import torch
 
-from trace_remote.engine.editing.changes import apply_change
-from trace_remote.engine.patching.branches import MODULES, PART
-from trace_remote.engine.sites import module_at, skip_head, tensor_of
+from trace_remote.engine.layout import MODULES
+from trace_remote.engine.patching.branches import PART, Refs
+from trace_remote.engine.sites import module_at, tensor_of
+from trace_remote.engine.tracing import apply_change, run_trace, skip_head
 
 if TYPE_CHECKING:
     from trace_remote.engine.layout import Layout
-    from trace_remote.engine.patching.branches import Case, Corruption, Part, Table
+    from trace_remote.engine.patching.branches import Case, Corruption, Table
 
 
-class BaseRuns(TypedDict):
+class BaseRuns(Refs):
     """Each tensor is a *record*: (run * case * position, width) with the clean run first; the vectors; and zeros.
 
     Those of `attn`, `mlp` and `heads` end after the clean run, unless some patch copies from a corrupted one.
@@ -25,11 +25,7 @@ class BaseRuns(TypedDict):
 
     ids: torch.Tensor
     """The record of the tokens, whose width is 1."""
-    length: int
     samples: int
-    span: int
-    vectors: list[str]
-    parts: list[Part]
     noise: torch.Tensor
     hidden: list[torch.Tensor]
     """The input of each block, then the output of the last."""
@@ -109,10 +105,7 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table, attn_i
         "heads": [],
         "attn_inputs": [],
     }
-    with model.trace(input_ids=ids.flatten(0, 1), use_cache=False):
-        add_noise(model, layout, noise)
-        records = nnsight.save(_record_layers(model, layout, copied, kept, vectors))
-        skip_head(model, layout)
+    records = run_trace(model, layout, _record_layers, noise, copied, kept, vectors, input_ids=ids.flatten(0, 1))
     base["hidden"], base["attn"], base["mlp"], base["heads"], base["attn_inputs"] = records
     return base
 
@@ -122,7 +115,10 @@ def _record(states: torch.Tensor, vectors: torch.Tensor | None = None, kept: int
     return torch.cat([flat, flat[:0] if vectors is None else vectors.to(flat), torch.zeros_like(flat[:1])])
 
 
-def _record_layers(model: Any, layout: Any, copied: list[str], kept: int | None, vectors: torch.Tensor) -> list[list]:
+def _record_layers(
+    model: Any, layout: Any, noise: torch.Tensor, copied: list[str], kept: int | None, vectors: torch.Tensor
+) -> list[list]:
+    add_noise(model, layout, noise)
     hidden = [_record(module_at(model, layout["hidden"][0]).input, vectors)]
     updates: dict[str, list[torch.Tensor]] = {"attn": [], "mlp": []}
     heads, attn_inputs = [], []
@@ -138,4 +134,5 @@ def _record_layers(model: Any, layout: Any, copied: list[str], kept: int | None,
             else:
                 records.append(hidden[0][-1 - len(vectors) :])  # only ever asked for its constants
         hidden.append(_record(tensor_of(module_at(model, block).output), vectors))
+    skip_head(model, layout)
     return [hidden, updates["attn"], updates["mlp"], heads, attn_inputs]

@@ -10,12 +10,10 @@ from typing import TYPE_CHECKING, Literal, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
+from trace_remote.engine.layout import MODULES
+
 if TYPE_CHECKING:
     import torch
-
-    from trace_remote.engine.patching.base_runs import BaseRuns
-
-MODULES = ("hidden", "attn", "mlp")
 
 PART = 2**32
 """A patch of a part of attention has the code `ref + PART * (1 + the part's index)`."""
@@ -27,6 +25,7 @@ WirePatch: TypeAlias = tuple[str | Part, int, int, int, str]
 WireBranch: TypeAlias = tuple[str, tuple[WirePatch, ...]]
 """(base run: "clean" or "corrupted", patches)"""
 Strategy: TypeAlias = Literal["packed", "packed-dense", "plain", "full"]
+"""How branches are run, fastest first. Users know it as the model's `path`."""
 
 
 class Corruption(TypedDict):
@@ -69,8 +68,8 @@ class Answer(TypedDict):
     """(branch,): the mean of the first target's logit less its rival's; NaN without rivals."""
 
 
-class Table(TypedDict):
-    """The distinct branches of several cases, as arrays.
+class Refs(TypedDict):
+    """How the states of the base runs are numbered.
 
     A *ref* names one token's state in the base runs: `source * span + case * length + position`, where the
     source is 0 for clean and 1 for corrupted. The ref `2 * span` is zeros, and those after it are `vectors`.
@@ -80,6 +79,11 @@ class Table(TypedDict):
     span: int
     vectors: list[str]
     parts: list[Part]
+
+
+class Table(Refs):
+    """The distinct branches of several cases, as arrays."""
+
     case: np.ndarray
     """(branch,)"""
     base: np.ndarray
@@ -177,7 +181,7 @@ def take(table: Table, rows: np.ndarray) -> Table:
     }
 
 
-def first_slot(table: Table | BaseRuns) -> int:
+def first_slot(table: Refs) -> int:
     """The first number past the refs."""
     return 2 * table["span"] + 1 + len(table["vectors"])
 

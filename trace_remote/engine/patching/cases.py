@@ -41,21 +41,21 @@ class Budget(TypedDict):
     """Whether attention's products are narrowed too, for which base runs keep up to three more states a layer."""
 
 
-def run_job(model: Any, layout: Layout, budget: Budget, path: Strategy, cases: list[Case]) -> list[Answer]:
+def run_job(model: Any, layout: Layout, budget: Budget, strategy: Strategy, cases: list[Case]) -> list[Answer]:
     """Answer cases that have the same number of samples and the same `top_k`."""
     answers: dict[int, Answer] = {}
     has_patches = any(patches for case in cases for _, patches in case["branches"])
-    budget = {**budget, "narrow_attention": budget["narrow_attention"] and path == "packed" and has_patches}
+    budget = {**budget, "narrow_attention": budget["narrow_attention"] and strategy == "packed" and has_patches}
 
     def run_alone(case: Case) -> Answer:
-        return _run_group(model, layout, path, budget, [case])[0]
+        return _run_group(model, layout, strategy, budget, [case])[0]
 
     with torch.no_grad():
         for group in _groups(cases, budget["base"] // (1 + budget["narrow_attention"])):
             if len(group) == 1:
                 found = [run_in_pieces(run_alone, cases[group[0]], layout, budget["base"])]
             else:
-                found = _run_group(model, layout, path, budget, [cases[index] for index in group])
+                found = _run_group(model, layout, strategy, budget, [cases[index] for index in group])
             answers.update(zip(group, found, strict=True))
     return [answers[index] for index in range(len(cases))]
 
@@ -77,30 +77,30 @@ def _groups(cases: list[Case], tokens: int) -> Iterator[list[int]]:
 
 
 def final_states(
-    model: Any, layout: Layout, path: Strategy, budget: Budget, base: BaseRuns, table: Table
+    model: Any, layout: Layout, strategy: Strategy, budget: Budget, base: BaseRuns, table: Table
 ) -> torch.Tensor:
     """(sample, read, width): the last block's output at every position that the table's branches read."""
     layers = len(layout["hidden"])
-    if path != "full" and table["birth"].min() == layers:
+    if strategy != "full" and table["birth"].min() == layers:
         return look_up(base, base["hidden"][-1], states_at_birth(table, layers)[table["is_read"]])
-    if path in ("plain", "full"):
-        return run_plain(model, layout, base, table, skip=path == "plain")
+    if strategy in ("plain", "full"):
+        return run_plain(model, layout, base, table, skip=strategy == "plain")
     steps = schedule(table, layers, budget["row"])
-    return run_packed(model, layout, base, steps, budget["narrow_below"] if path == "packed" else 0)
+    return run_packed(model, layout, base, steps, budget["narrow_below"] if strategy == "packed" else 0)
 
 
-def _run_group(model: Any, layout: Layout, path: Strategy, budget: Budget, cases: list[Case]) -> list[Answer]:
+def _run_group(model: Any, layout: Layout, strategy: Strategy, budget: Budget, cases: list[Case]) -> list[Answer]:
     layers, samples, top_k = len(layout["hidden"]), cases[0]["samples"], cases[0]["top_k"]
     table, where = tabulate(cases, layers)
     fits = (1 + samples) * table["span"] <= budget["base"]  # one sample of a long text may exceed any budget
     base = run_base(model, layout, cases, table, budget["narrow_attention"] and fits)
-    cut = passes(table, layers, path, budget["block"] // samples, budget["row"])
+    cut = passes(table, layers, strategy, budget["block"] // samples, budget["row"])
     order = np.concatenate(cut)
     scored = [_scored_tokens(case) for case in cases]
 
     def pieces() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         for rows in cut:
-            states = final_states(model, layout, path, budget, base, take(table, rows))
+            states = final_states(model, layout, strategy, budget, base, take(table, rows))
             targets = torch.cat([scored[index] for index in table["case"][rows]])
             yield states.transpose(0, 1).flatten(0, 1).to(base["hidden"][-1].device), targets
 
@@ -113,11 +113,11 @@ def _run_group(model: Any, layout: Layout, path: Strategy, budget: Budget, cases
     answers: list[Answer] = []
     for case, branches in zip(cases, where, strict=True):
         read = torch.from_numpy(first_read[branches][:, None] + np.arange(len(case["reads"])))
-        own, rivals = log_p[read].unbind(3)
-        answers.append({"p": own.sum(1).exp().mean(1), "top": top[read].int()})
+        wanted, rivals = log_p[read].unbind(3)
+        answers.append({"p": wanted.sum(1).exp().mean(1), "top": top[read].int()})
         if "rivals" in case:
-            answers[-1]["log_p"] = own.sum(1).mean(1)
-            answers[-1]["margin"] = (own - rivals)[:, 0].mean(1) * (1 if case["rivals"] else torch.nan)
+            answers[-1]["log_p"] = wanted.sum(1).mean(1)
+            answers[-1]["margin"] = (wanted - rivals)[:, 0].mean(1) * (1 if case["rivals"] else torch.nan)
     return answers
 
 

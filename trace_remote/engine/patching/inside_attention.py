@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 def chosen(base: BaseRuns, codes: np.ndarray, kind: str, size: int) -> np.ndarray:
     """(*codes.shape, size): which heads, or which positions, each token's code names."""
     members = np.zeros((len(base["parts"]) + 1, size), dtype=bool)
-    for row, (own_kind, indices) in enumerate(base["parts"], 1):
-        if own_kind == kind:
+    for row, (part_kind, indices) in enumerate(base["parts"], 1):
+        if part_kind == kind:
             members[row, [index for index in indices if index < size]] = True
     return members[codes.clip(min=0) // PART]
 

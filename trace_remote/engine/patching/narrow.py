@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from trace_remote.engine.editing.changes import apply_change
 from trace_remote.engine.patching.base_runs import to_device
 from trace_remote.engine.sites import claim, first_argument, module_at, tensor_of, with_first_argument, with_tensor
+from trace_remote.engine.tracing import apply_change
 
 if TYPE_CHECKING:
-    from trace_remote.engine.editing.changes import Site
+    from trace_remote.engine.changes import Site
     from trace_remote.engine.layout import Layout
 
 

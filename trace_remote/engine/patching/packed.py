@@ -8,27 +8,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import nnsight
 import numpy as np
 import torch
 
-from trace_remote.engine.editing.changes import apply_change
 from trace_remote.engine.patching.base_runs import look_up, to_device
 from trace_remote.engine.patching.branches import first_slot
 from trace_remote.engine.patching.inside_attention import chosen, patch_heads, whole
 from trace_remote.engine.patching.narrow import run_narrowly, select
 from trace_remote.engine.patching.plain import overwrite
 from trace_remote.engine.patching.schedule import CONTEXT
-from trace_remote.engine.sites import (
-    claim,
-    first_argument,
-    module_at,
-    skip_blocks,
-    skip_head,
-    tensor_of,
-    with_first_argument,
-    with_tensor,
-)
+from trace_remote.engine.sites import claim, first_argument, module_at, tensor_of, with_first_argument, with_tensor
+from trace_remote.engine.tracing import apply_change, run_trace, skip_blocks, skip_head
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -48,9 +38,8 @@ def run_packed(
     # One padding token at the end stops transformers from leaving the mask implicit.
     is_text = (torch.arange(base["length"] + 1) < base["length"]).long()[None]
     positions = (is_text.cumsum(1) - 1) * is_text
-    with model.trace(input_ids=is_text * 0, attention_mask=is_text, position_ids=positions, use_cache=False):
-        states = nnsight.save(_intervene(model, layout, base, steps, narrow_below))
-    return states
+    inputs = {"input_ids": is_text * 0, "attention_mask": is_text, "position_ids": positions}
+    return run_trace(model, layout, _intervene, base, steps, narrow_below, **inputs)
 
 
 def _intervene(

@@ -22,9 +22,9 @@ MOST_CELLS = 2**20
 """A schedule is worked out in arrays of (branch, position)."""
 
 
-def passes(table: Table, layers: int, path: Strategy, slots: int, row_length: int) -> list[np.ndarray]:
+def passes(table: Table, layers: int, strategy: Strategy, slots: int, row_length: int) -> list[np.ndarray]:
     """The table's rows, cut into passes of about `slots` tokens a sample."""
-    packed = path.startswith("packed")
+    packed = strategy.startswith("packed")
     # A packed branch joins at its own birth, so what counts is sharing context and touching one module only.
     # A plain one starts with its pass's earliest.
     module = np.zeros_like(table["case"])
@@ -35,34 +35,34 @@ def passes(table: Table, layers: int, path: Strategy, slots: int, row_length: in
     runs = table["birth"][order] < layers
     running, recorded = order[runs], order[~runs]
     cut = _evenly(running, (table["end"] - table["start"] if packed else table["end"])[running], slots)
-    cut += _evenly(recorded, table["end"][recorded] if path == "full" else table["is_read"][recorded].sum(1), slots)
+    cut += _evenly(recorded, table["end"][recorded] if strategy == "full" else table["is_read"][recorded].sum(1), slots)
     if table["length"] <= SHORT_TEXT:
         return cut
     # Every pass repeats the context, so one smaller than a single row would save little and cost much.
     most = max(LEEWAY * slots, _weight(1, LEEWAY * table["length"]))
 
     def halved(rows: np.ndarray) -> list[np.ndarray]:
-        if len(rows) == 1 or _fits(take(table, rows), layers, path, row_length, most):
+        if len(rows) == 1 or _fits(take(table, rows), layers, strategy, row_length, most):
             return [rows]
-        return [own for half in np.array_split(rows, 2) for own in halved(half)]
+        return [part for half in np.array_split(rows, 2) for part in halved(half)]
 
-    return [own for rows in cut for own in halved(rows)]
+    return [part for rows in cut for part in halved(rows)]
 
 
 def _evenly(rows: np.ndarray, cost: np.ndarray, most: int) -> list[np.ndarray]:
     count = -(-cost.sum() // max(most, 1))
     number = (cost.cumsum() - cost) * count // max(cost.sum(), 1)
-    return [own for own in np.split(rows, np.flatnonzero(np.diff(number)) + 1) if len(own)]
+    return [part for part in np.split(rows, np.flatnonzero(np.diff(number)) + 1) if len(part)]
 
 
-def _fits(table: Table, layers: int, path: Strategy, row_length: int, most: float) -> bool:
+def _fits(table: Table, layers: int, strategy: Strategy, row_length: int, most: float) -> bool:
     """Whether no block gets more than `most` from this pass, with context, padding and attention counted."""
     branches = len(table["case"])
     if branches * table["length"] > MOST_CELLS:
         return False
-    if path.startswith("packed"):
+    if strategy.startswith("packed"):
         return all(_weight(*step["state"].shape) <= most for step, _ in schedule(table, layers, row_length) if step)
-    return (path == "plain" and table["birth"].min() == layers) or _weight(branches, table["end"].max()) <= most
+    return (strategy == "plain" and table["birth"].min() == layers) or _weight(branches, table["end"].max()) <= most
 
 
 def _weight(rows: int, length: float) -> float:

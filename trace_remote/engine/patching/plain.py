@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import nnsight
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from trace_remote.engine.editing.changes import apply_change
+from trace_remote.engine.layout import MODULES
 from trace_remote.engine.patching.base_runs import add_noise, look_up, to_device
-from trace_remote.engine.patching.branches import MODULES, base_refs, replacements, states_at_birth
+from trace_remote.engine.patching.branches import base_refs, replacements, states_at_birth
 from trace_remote.engine.patching.inside_attention import cut_edges, patch_heads, whole
-from trace_remote.engine.sites import claim, module_at, skip_blocks, skip_head, tensor_of, with_tensor
+from trace_remote.engine.sites import claim, module_at, tensor_of, with_tensor
+from trace_remote.engine.tracing import apply_change, run_trace, skip_blocks, skip_head
 
 if TYPE_CHECKING:
     from trace_remote.engine.layout import Layout
@@ -28,16 +28,14 @@ def run_plain(model: Any, layout: Layout, base: BaseRuns, table: Table, skip: bo
     inputs = {"input_ids": ids}
     if cuts_edges:  # one padding token at the end stops transformers from leaving the mask implicit
         inputs = {"input_ids": pad(ids, (0, 1)), "attention_mask": pad(torch.ones_like(ids), (0, 1))}
-    with model.trace(**inputs, use_cache=False):
-        first = int(table["birth"].min()) if skip else 0
-        states = nnsight.save(_intervene(model, layout, base, table, first, cuts_edges))
-    return states
+    first = int(table["birth"].min()) if skip else 0
+    return run_trace(model, layout, _intervene, base, table, first, cuts_edges, **inputs)
 
 
 def _intervene(model: Any, layout: Any, base: Any, table: Table, first: int, is_padded: bool) -> torch.Tensor:
     def fitted(by_position: np.ndarray, padding: int) -> np.ndarray:
-        own = by_position[..., : table["end"].max()]
-        return np.concatenate([own, np.full_like(own[..., : int(is_padded)], padding)], axis=-1)
+        text = by_position[..., : table["end"].max()]
+        return np.concatenate([text, np.full_like(text[..., : int(is_padded)], padding)], axis=-1)
 
     zeros = 2 * table["span"]
     add_noise(model, layout, look_up(base, base["noise"], fitted(base_refs(table), zeros)))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any
 
-import nnsight
 import torch
 
-from trace_remote.engine.sites import claim, skip_blocks
+from trace_remote.engine.sites import claim
+from trace_remote.engine.tracing import run_trace, skip_blocks
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -26,10 +26,10 @@ def read_out_in_batches(
         waiting += [piece] if piece else []
         count = sum(len(states) for states, _ in waiting)
         if count and (count >= most // 2 or piece is None):
-            states, targets = (torch.cat(own).chunk(-(-count // most)) for own in zip(*waiting, strict=True))
+            states, targets = (torch.cat(column).chunk(-(-count // most)) for column in zip(*waiting, strict=True))
             scores += [read_out(model, layout, *batch, top_k) for batch in zip(states, targets, strict=True)]
             waiting = []
-    log_p, top = (torch.cat(own).cpu() for own in zip(*scores, strict=True))
+    log_p, top = (torch.cat(column).cpu() for column in zip(*scores, strict=True))
     return log_p, top
 
 
@@ -37,9 +37,8 @@ def read_out(
     model: Any, layout: Layout, states: torch.Tensor, targets: torch.Tensor, top_k: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """For states (token, width): the float32 log-probabilities of targets (token, target), and the top tokens."""
-    with model.trace(input_ids=torch.zeros(len(states), 1, dtype=torch.long), use_cache=False):
-        scores = nnsight.save(_score(model, layout, states, targets, top_k))
-    return scores
+    dummy = torch.zeros(len(states), 1, dtype=torch.long)
+    return run_trace(model, layout, _score, states, targets, top_k, input_ids=dummy)
 
 
 def _score(

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypedDict
 
-import nnsight
 import numpy as np
 import torch
 
-from trace_remote.engine.editing.changes import apply_changes
 from trace_remote.engine.sites import cache_in, module_at
 from trace_remote.engine.text.scoring import padded
+from trace_remote.engine.tracing import apply_changes, run_trace
 
 if TYPE_CHECKING:
     from trace_remote.engine.layout import Layout
@@ -54,9 +53,8 @@ def _sample_batch(model: Any, layout: Layout, samples: list[Sample], top_k: int)
     cache: dict[str, Any] = {}
     seen = 0
     for position in range(int(given.min()), max(lengths)):
-        with model.trace(input_ids=ids[:, seen:position], use_cache=layout["cache"], **cache):
-            step = nnsight.save(_likeliest(model, layout, top_k))
-        weights, tokens, cache = step
+        inputs = {"input_ids": ids[:, seen:position], "use_cache": layout["cache"], **cache}
+        weights, tokens, cache = run_trace(model, layout, _likeliest, top_k, **inputs)
         seen = position if cache else 0
         choice = (weights.cumsum(1) < draws[:, position, None]).sum(1, keepdim=True).clamp(max=weights.shape[1] - 1)
         ids[:, position] = torch.where(position < given, ids[:, position], tokens.gather(1, choice)[:, 0])

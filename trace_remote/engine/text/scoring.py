@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import nnsight
 import torch
 
-from trace_remote.engine.editing.changes import apply_changes
 from trace_remote.engine.patching.readout import read_out_in_batches
 from trace_remote.engine.portions import portions
-from trace_remote.engine.sites import module_at, skip_head, tensor_of
+from trace_remote.engine.sites import module_at, tensor_of
+from trace_remote.engine.tracing import apply_changes, run_trace, skip_head
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Sequence
@@ -93,8 +92,11 @@ def _score_together(
 def _final_states(model: Any, layout: Layout, rows: list[tuple[Sequence[int], Iterable[int]]]) -> torch.Tensor:
     """Of rows of tokens, each at its own positions."""
     reads = torch.tensor([(index, position) for index, (_, positions) in enumerate(rows) for position in positions])
-    with model.trace(input_ids=padded([ids for ids, _ in rows]), use_cache=False):
-        apply_changes(model, layout)
-        states = nnsight.save(tensor_of(module_at(model, layout["hidden"][-1]).output)[reads[:, 0], reads[:, 1]])
-        skip_head(model, layout)
+    return run_trace(model, layout, _states_at, reads, input_ids=padded([ids for ids, _ in rows]))
+
+
+def _states_at(model: Any, layout: Layout, reads: torch.Tensor) -> torch.Tensor:
+    apply_changes(model, layout)
+    states = tensor_of(module_at(model, layout["hidden"][-1]).output)[reads[:, 0], reads[:, 1]]
+    skip_head(model, layout)
     return states
