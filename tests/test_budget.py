@@ -59,6 +59,8 @@ def sizes(tiny, monkeypatch):
         block.input_layernorm.register_forward_pre_hook(lambda _, args: seen["block"].append(args[0][..., 0].numel()))
         for block in tiny.hf.model.layers
     ]
+    with tiny.steady():  # new hooks have the model verified again, and those passes are no part of a job
+        seen.clear()
     yield seen
     for hook in hooks:
         hook.remove()

@@ -27,7 +27,7 @@ def test_disk_offload_gives_the_same_numbers_and_the_same_run(tiny_folder):
         assert offloaded.hf.model.layers[3].mlp.up_proj.weight.is_meta
         assert (offloaded.path, offloaded.identity()) == ("packed", whole.identity())
         assert_restoration(own(tr.restore(offloaded, FACT, window=3, noise=NOISE), FACT), truth, window=3)
-        assert tr.Noise().level(offloaded, "") == pytest.approx(tr.Noise().level(whole, ""))
+        assert tr.Noise().level(offloaded) == pytest.approx(tr.Noise().level(whole))
 
 
 @pytest.mark.parametrize(
