@@ -45,6 +45,7 @@ def test_a_study_of_bundled_facts_ends_in_a_report(tmp_path, capsys):
         assert starts == [b"%PDF", b"\x89PNG"]
 
 
+@pytest.mark.quick  # so that the quick tier has one study from the command to the report
 def test_without_a_corpus_the_report_says_how_to_add_the_objects_rate(tiny_folder, tiny_facts, facts_file):
     assert run("study", tiny_folder, "--facts", facts_file, "-n", 3) == 0
     page = Path("store/report/index.html").read_text()
@@ -103,6 +104,7 @@ def test_check_prints_layout_path_and_cost(tiny_folder, capsys):
     )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
@@ -122,6 +124,7 @@ def test_a_mistake_gets_one_line_before_any_model_loads(args, cause, facts_file,
     assert cause in line
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("option", [["-n", "many"], ["--threshold", "7"], ["--dtype", "int4"]])
 def test_a_bad_option_gets_one_line(option, capsys):
     with pytest.raises(SystemExit, match="2"):
@@ -175,7 +178,7 @@ def test_editing_recipes(tiny_folder, tmp_path, monkeypatch, capsys):
     assert len(list(Path("store").glob("edit*.png"))) == 2
 
 
-@pytest.mark.quick  # it ends before the model is loaded
+@pytest.mark.quick
 @pytest.mark.parametrize("args", [["check"], ["study", "openai-community/gpt2"]])
 def test_a_server_that_is_down_gets_one_line(args, capsys):
     assert run(*args, "--remote") == 1
@@ -196,7 +199,7 @@ def test_the_manuals_python_examples_run(tmp_path, monkeypatch, subtests):
     capitals = sum(fact.relation == "capital" for fact in names["usage.md"]["facts"])
     assert names["results.md"]["capitals"].sizes["prompt"] == capitals
     assert list(names["editing.md"]["results"].greedy.values[:, 0] == "Rome") == [False, True]
-    assert names["closer.md"]["patched"].sizes["branch"] == 3
+    assert names["closer.md"]["patched"].sizes["branch"] == 4
     assert names["comparing.md"]["effects"].shape == (1, 2, 5, 2)
     assert names["models.md"]["steered"].p_clean.item() != names["models.md"]["plain"].p_clean.item()
     assert Path("aie.pdf").exists()
@@ -253,7 +256,7 @@ def libraries_loaded(*args):
 
 
 def test_a_finished_study_and_a_listing_load_no_more_than_they_need(tiny_folder, facts_file):
-    study = ("study", tiny_folder, "--facts", facts_file, "-n", 2, "--corpus", "builtin")
+    study = ("study", tiny_folder, "--facts", facts_file, "-n", 2, "--corpus", "builtin", "-k", 3)
     assert run(*study) == 0
     first = Path("store/report/index.html").read_text()
     assert "objects-rate" in first

@@ -14,6 +14,8 @@ def test_tiny(tiny): ...
 def test_by_fixture(trained): ...
 def test_by_helper(): launch()
 def test_by_imported_helper(): big_model()
+def test_by_command(): main(["report"])
+def test_by_function(): tr.report.write(results)
 """
 HELPERS = """
 NAME = "openai-community/gpt2-medium"
@@ -30,6 +32,8 @@ def big_model():
         ({"test_by_fixture", "trained"}, True),
         ({"test_by_helper"}, True),
         ({"test_by_imported_helper"}, True),
+        ({"test_by_command"}, True),
+        ({"test_by_function"}, True),
     ],
 )
 def test_a_test_is_slow_through_whatever_it_names(names, expected, tmp_path):

@@ -1,5 +1,6 @@
-"""Which tests are left to `make test-slow`: those that use a trained model, another process or an NDIF server.
+"""Which tests are left to `make test-slow`.
 
+They are those that use a trained model, another process or an NDIF server, or that draw a whole report.
 The rule reads a test's source, and that of the fixtures, helpers and constants that the test names. So a new test
 lands in its tier unasked. The markers `slow` and `quick` overrule it.
 """
@@ -10,7 +11,8 @@ import re
 from pathlib import Path
 
 SLOW_NAMES = {"trained", "subprocess", "control"}  # conftest's loader of trained models; control runs the NDIF server
-TRAINED_MODEL = re.compile(r"(openai-community|distilbert|HuggingFaceTB|EleutherAI)/[\w.-]+")
+SLOW_TEXT = re.compile(r"(openai-community|distilbert|HuggingFaceTB|EleutherAI)/[\w.-]+|study|report")
+"""A trained model's name, or a command that draws the report."""
 
 
 @functools.cache
@@ -34,7 +36,9 @@ def is_slow(file: Path, names: set[str]) -> bool:
         name = waiting.pop()
         seen.add(name)
         for node in ast.walk(defined[name]) if name in defined else ():
-            if isinstance(node, ast.Constant) and TRAINED_MODEL.fullmatch(str(node.value)):
+            if isinstance(node, ast.Constant) and SLOW_TEXT.fullmatch(str(node.value)):
+                return True
+            if isinstance(node, ast.Attribute) and ast.unparse(node) == "tr.report.write":
                 return True
             if isinstance(node, ast.Name) and node.id not in seen:
                 waiting.add(node.id)
