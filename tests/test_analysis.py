@@ -13,6 +13,14 @@ from hypothesis import strategies as st
 import trace_remote as tr
 from trace_remote.store.schema import assemble, join_models
 
+DIMS = {
+    "p_restored": ("module", "position", "layer"),
+    "p_unsevered": ("layer",),
+    **dict.fromkeys(("p_severed", "p_severed_alone"), ("module", "layer")),
+    "top_tokens": ("module", "layer", "rank"),
+    "top_tokens_clean": ("rank",),
+}
+
 
 def dataset(records, model="m", layers=2):
     """Each record is a fact's (n_tokens, subject_start, subject_end) and its variables."""
@@ -23,7 +31,7 @@ def dataset(records, model="m", layers=2):
         rows[f"{index:04}"] = labels | tokens | {"subject_start": start, "subject_end": end} | variables
     return assemble(
         rows,
-        tr.Restoration.dims | tr.Severing.dims | tr.Knockout.dims,
+        DIMS,
         {"model": model, "n_layers": layers, "metadata": "{}"},
         {},
         {"module": ["hidden", "attn", "mlp"] if "p_restored" in variables else ["attn", "mlp"]},

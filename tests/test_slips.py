@@ -46,7 +46,7 @@ def inputs(store):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_anything_passed_works_or_is_refused_in_one_line(name, store, inputs):
     if name != "share_differences":
-        FUNCTIONS[name](store)
+        FUNCTIONS[name](store["restoration"].isel(prompt=0) if name == "fact_maps" else store)
     for given in inputs:
         try:
             FUNCTIONS[name](given)

@@ -6,43 +6,62 @@ from collections.abc import Mapping
 
 import xarray as xr
 
-from trace_remote.analysis.inputs import Results, dataset_of
-from trace_remote.analysis.intervals import by_model, summarise
+from trace_remote.analysis.inputs import Results, dataset_of, is_result
+from trace_remote.analysis.intervals import by_model, count_facts, summarise
+from trace_remote.analysis.measure import measure_of
 from trace_remote.errors import TraceError
 
 
 def _summary(name: str, values: xr.DataArray) -> xr.Dataset:
     values = values.drop_vars("metadata").compute()
-    counts = values.count("prompt")
-    return summarise(values, name).assign(n_facts=counts.max([dim for dim in counts.dims if dim != "edge"]))
+    return summarise(values, name).assign(n_facts=count_facts(values, "edge"))
 
 
 def head_effects(heads: Results) -> xr.Dataset:
-    """Each head's mean `effect` on p(object), by layer and head, with its 95% interval `low` to `high`.
+    """Each attention head's mean effect on the score.
 
-    It is what restoring the head gives back, or what zeroing it takes away: positive for a head that helps.
+    The effect is what restoring the head gives back, or what corrupting or zeroing it takes away. It is positive for a
+    head that helps. Effects are in the unit of the score: probabilities by default, and otherwise nats.
+
+    Args:
+        heads: What `restore_heads` or `knockout_heads` returns, or a store that holds one of the two.
+
+    Returns:
+        A dataset with `effect` and its 95% interval `low` to `high`, by model, layer and head; and `n_facts`.
+
+    Examples:
+        >>> tr.analysis.head_effects(store["head_knockout"]).effect.shape
+        (1, 6, 12)
     """
     if isinstance(heads, Mapping) and "head_restoration" in heads and "head_knockout" in heads:
         raise TraceError(
             "There are two experiments on heads: pass store['head_restoration'] or store['head_knockout']."
         )
     heads = dataset_of(heads, "head_restoration", "head_knockout")
-    is_restoration = "p_head_restored" in heads
-
-    def average(own: xr.Dataset) -> xr.Dataset:
-        effect = own.p_head_restored - own.p_corrupted if is_restoration else own.p_clean - own.p_head_zeroed
-        return _summary("effect", effect)
-
-    return by_model(average, heads).assign_attrs(experiment="restoring" if is_restoration else "zeroing")
+    if is_result(heads, "head_knockout"):
+        zeroed = by_model(lambda results: _summary("effect", results.p_clean - results.p_head_zeroed), heads)
+        return zeroed.assign_attrs(experiment="zeroing")
+    measure = measure_of(heads)
+    patched = by_model(lambda results: _summary("effect", measure.effect(results, of="head_")), heads)
+    return measure.label(patched).assign_attrs(experiment=measure.patching)
 
 
 def edge_effects(edge_knockout: Results) -> xr.Dataset:
-    """The mean relative `change` of p(object), in percent, by edge and layer, with its 95% interval.
+    """How far p(object) changes when the last token may not attend to some tokens.
 
-    `n_facts` is by edge, since a prompt that is all subject has no other tokens to cut.
+    Args:
+        edge_knockout: What `knockout_edges` returns, or a store that holds it.
+
+    Returns:
+        A dataset with the mean relative `change`, in percent, and its 95% interval `low` to `high`, by model, edge and
+        layer. `n_facts` is by edge, since a prompt that is all subject has no other tokens to cut.
+
+    Examples:
+        >>> tr.analysis.edge_effects(store).edge.values.tolist()
+        ['subject', 'others', 'itself']
     """
 
-    def average(own: xr.Dataset) -> xr.Dataset:
-        return _summary("change", 100 * (own.p_edge_cut / own.p_clean.where(own.p_clean > 0) - 1))
+    def average(results: xr.Dataset) -> xr.Dataset:
+        return _summary("change", 100 * (results.p_edge_cut / results.p_clean.where(results.p_clean > 0) - 1))
 
     return by_model(average, dataset_of(edge_knockout, "edge_knockout"))

@@ -39,9 +39,11 @@ def _is_name(word: str) -> bool:
     return word[0].isupper() or word[0].isdigit()
 
 
-def _answers(own: xr.Dataset) -> pd.DataFrame:
+def _answers(results: xr.Dataset) -> pd.DataFrame:
     """One model's, a row for each wording."""
-    columns = [own[name].transpose("prompt", ...).values for name in ("prompt", "object", "old", "wordings", "answers")]
+    columns = [
+        results[name].transpose("prompt", ...).values for name in ("prompt", "object", "old", "wordings", "answers")
+    ]
     rows = [
         (label, name, wording, answer_in(text, (name, old)), text)
         for label, name, old, wordings, texts in zip(*columns, strict=True)
@@ -59,28 +61,51 @@ def _agreement(answers: pd.Series) -> float:
 
 
 def consistency_scores(consistency: Results) -> xr.Dataset:
-    """`consistency`: the percentage of pairs of wordings with one answer, with its 95% interval `low` to `high`.
+    """How often a model gives one answer to the different wordings of a fact.
 
-    `unanimous` is the percentage of facts whose wordings all agree, and `accuracy` of wordings that give the object.
+    Args:
+        consistency: What `tr.consistency` returns, or a store that holds it.
+
+    Returns:
+        A dataset by model, in percent. `consistency` is the share of pairs of wordings that have one answer, with its
+        95% interval `low` to `high`. `unanimous` is the share of facts whose wordings all agree, and `accuracy` the
+        share of wordings that give the object. `n_facts` counts the facts.
+
+    Examples:
+        >>> worded = tr.Fact("{} was developed by", "Windows XP", "Microsoft", paraphrases=["{} is a product of"])
+        >>> tr.analysis.consistency_scores(tr.consistency(model, worded)).n_facts.item()
+        1
     """
     consistency = dataset_of(consistency, "consistency", dims=("wording",))
 
-    def scores(own: xr.Dataset) -> xr.Dataset:
-        answers = _answers(own)
+    def scores(results: xr.Dataset) -> xr.Dataset:
+        answers = _answers(results)
         agreement = xr.DataArray(answers.groupby("prompt").answer.apply(_agreement))
         accuracy = (answers.answer == answers.object).groupby(answers.prompt).mean().mean()
         shares = {"unanimous": 100 * (agreement == 1).mean(), "accuracy": 100 * accuracy, "n_facts": len(agreement)}
-        return summarise(100 * agreement, "consistency").assign(shares).assign_coords(model=own.model.item())
+        return summarise(100 * agreement, "consistency").assign(shares).assign_coords(model=results.model.item())
 
     return by_model(scores, consistency)
 
 
 def inconsistent_facts(consistency: Results) -> pd.DataFrame:
-    """Every wording of the facts on which a model disagrees with itself, with its answer and its continuation."""
+    """The facts on which a model disagrees with itself.
+
+    Args:
+        consistency: What `tr.consistency` returns, or a store that holds it.
+
+    Returns:
+        A table with a row for every wording of those facts.
+
+    Examples:
+        >>> worded = tr.Fact("{} was developed by", "Windows XP", "Microsoft", paraphrases=["{} is a product of"])
+        >>> list(tr.analysis.inconsistent_facts(tr.consistency(model, worded)).columns)
+        ['model', 'prompt', 'object', 'wording', 'answer', 'continuation']
+    """
     consistency = dataset_of(consistency, "consistency", dims=("wording",))
     tables = []
-    for own in each_model(consistency):
-        answers = _answers(own)
-        answers.insert(0, "model", own.model.item())
+    for results in each_model(consistency):
+        answers = _answers(results)
+        answers.insert(0, "model", results.model.item())
         tables.append(answers[answers.groupby("prompt").answer.transform(_agreement) < 1])
     return pd.concat(tables, ignore_index=True)

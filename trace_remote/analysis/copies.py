@@ -31,17 +31,17 @@ def has_copies(dataset: xr.Dataset) -> bool:
     return "prompt" in dataset.dims and bool(_facts(dataset).duplicated(_CONTENT).any())
 
 
-def without_copies(own: xr.Dataset) -> xr.Dataset:
+def without_copies(results: xr.Dataset) -> xr.Dataset:
     """One model's dataset with each fact once: the copy with the most measurements, such as paraphrases."""
-    if not has_copies(own):
-        return own
-    filled = np.zeros(own.sizes["prompt"], dtype=int)
-    for values in own.data_vars.values():
+    if not has_copies(results):
+        return results
+    filled = np.zeros(results.sizes["prompt"], dtype=int)
+    for values in results.data_vars.values():
         if "prompt" in values.dims and values.ndim <= 3 and "position" not in values.dims:
             present = values != "" if values.dtype == object else values.notnull()
             filled += present.sum([dim for dim in values.dims if dim != "prompt"]).values
-    facts = _facts(own).reset_index(drop=True).assign(filled=filled)
-    return own.isel(prompt=np.sort(_ranked(facts, "filled").drop_duplicates(_CONTENT).index))
+    facts = _facts(results).reset_index(drop=True).assign(filled=filled)
+    return results.isel(prompt=np.sort(_ranked(facts, "filled").drop_duplicates(_CONTENT).index))
 
 
 def originals(datasets: Iterable[xr.Dataset]) -> pd.DataFrame:

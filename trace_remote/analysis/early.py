@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 import xarray as xr
 
 from trace_remote.analysis.copies import originals
-from trace_remote.analysis.inputs import Results, by_experiment, dataset_of, described, holds, require_dims
+from trace_remote.analysis.inputs import Results, by_experiment, dataset_of, described, holds, require_dims, settings_of
 from trace_remote.analysis.intervals import by_model, each_model
+from trace_remote.analysis.measure import Measure, is_measured, measure_of
 from trace_remote.analysis.objects import NoCorpusError, fact_rates
 from trace_remote.analysis.restoration import role_effects, weakly_corrupted
 from trace_remote.errors import TraceError
@@ -30,34 +30,34 @@ CHOICES = {
 }
 
 
-def _settings(own: xr.Dataset) -> dict[str, Any]:
-    return json.loads(own.metadata.item())
-
-
-def _early_mean(values: xr.DataArray, own: xr.Dataset, stops: Any) -> xr.DataArray:
+def _early_mean(values: xr.DataArray, single: xr.Dataset, stops: Any) -> xr.DataArray:
     """Over the layers whose patches, which end before `stops`, are all early. NaN if there are none."""
-    is_early = values.layer.copy(data=np.asarray(stops) <= early_layers(int(own.n_layers)))
+    is_early = values.layer.copy(data=np.asarray(stops) <= early_layers(int(single.n_layers)))
     mean = values.sel(module=["attn", "mlp"]).compute().astype(float).where(is_early).mean("layer")
     return mean.drop_vars([name for name in mean.coords if name not in ("model", "prompt", "module")])
 
 
-def _in_windows(values: xr.DataArray, own: xr.Dataset, window: int | str) -> xr.DataArray:
-    return _early_mean(values, own, [window_at(layer, window, int(own.n_layers))[1] for layer in own.layer.values])
+def _in_windows(values: xr.DataArray, single: xr.Dataset, window: int | str) -> xr.DataArray:
+    return _early_mean(
+        values, single, [window_at(layer, window, int(single.n_layers))[1] for layer in single.layer.values]
+    )
 
 
-def _restoration(own: xr.Dataset) -> xr.DataArray:
-    return _in_windows(role_effects(own).sel(role="subject_last"), own, _settings(own)["window"])
+def _restoration(single: xr.Dataset) -> xr.DataArray:
+    return _in_windows(role_effects(single).sel(role="subject_last"), single, settings_of(single)["window"])
 
 
-def _severing(own: xr.Dataset) -> xr.DataArray:
-    return _early_mean(own.p_unsevered.shift(layer=1) - own.p_severed_alone, own, own.layer + 1)
+def _severing(single: xr.Dataset) -> xr.DataArray:
+    measure = measure_of(single)
+    lost = measure.read(single, "unsevered").shift(layer=1) - measure.read(single, "severed_alone")
+    return _early_mean(measure.sign * lost, single, single.layer + 1)
 
 
-def _knockout(own: xr.Dataset) -> xr.DataArray:
-    settings = _settings(own)
+def _knockout(single: xr.Dataset) -> xr.DataArray:
+    settings = settings_of(single)
     is_at_subject = settings["positions"] == settings["readout"] == "subject_last"
-    fall = (own.objects_rate_clean - own.objects_rate).where(is_at_subject)
-    return _early_mean(fall, own, own.layer + settings["span"])
+    fall = (single.objects_rate_clean - single.objects_rate).where(is_at_subject)
+    return _early_mean(fall, single, single.layer + settings["span"])
 
 
 def _stacked(parts: dict[str, xr.DataArray], dim: str) -> xr.DataArray:
@@ -75,41 +75,61 @@ def _with_relations(effects: xr.DataArray, datasets: dict[str, xr.Dataset]) -> x
     return labelled.transpose("model", ..., "experiment", "prompt", "module")
 
 
-def _cautions(datasets: dict[str, xr.Dataset]) -> list[str]:
+def _cautions(datasets: dict[str, xr.Dataset], measures: dict[str, Measure]) -> list[str]:
     cautions = []
+    if len(set(measures.values())) > 1:
+        cautions.append(
+            "Restoration and severing were measured in different ways, which can itself make them disagree."
+        )
     for name, dataset in datasets.items():
-        chosen = [_settings(own) for own in each_model(dataset)]
+        chosen = [settings_of(single) for single in each_model(dataset)]
         for setting in ("window", "span", "noise"):
-            if len({str(own.get(setting)) for own in chosen}) > 1:
+            if len({str(run.get(setting)) for run in chosen}) > 1:
                 cautions.append(
                     f"The models' runs of {name} differ in their {setting}, which can itself make a difference."
                 )
-    measured = [(own.model.item(), _settings(own)) for dataset in datasets.values() for own in each_model(dataset)]
+    measured = [
+        (single.model.item(), settings_of(single)) for dataset in datasets.values() for single in each_model(dataset)
+    ]
     for model in dict.fromkeys(name for name, _ in measured):
         for setting in ("weights", "adapter", "state", "chat", "bos"):
-            if len({str(own.get(setting)) for name, own in measured if name == model}) > 1:
+            if len({str(run.get(setting)) for name, run in measured if name == model}) > 1:
                 cautions.append(f"The experiments on {model} differ in its {setting}: they are not of one model.")
-    for own in each_model(noisy) if (noisy := datasets.get("restoration", datasets.get("severing"))) else ():
-        if 2 * (weak := int(weakly_corrupted(own).sum())) > (count := own.sizes["prompt"]):
+    first = next((name for name, measure in measures.items() if measure.tells_weakness), None)
+    for single in each_model(datasets[first]) if first else ():
+        if 2 * (weak := int(weakly_corrupted(single).sum())) > (count := int(is_measured(single).sum())):
             cautions.append(
-                f"Noise barely lowers p(object) in {weak} of {own.model.item()}'s {count} facts, so its restoration "
-                "and severing say little."
+                f"{measure_of(single).corrupter.capitalize()} barely lowers p(object) in {weak} of "
+                f"{single.model.item()}'s {count} facts, so its restoration and severing say little."
             )
     return cautions
 
 
 def early_effects(results: Results, corpus: Any = None) -> xr.DataArray:
-    """Each module's early effect on each fact, by each of the three experiments that `results` holds.
+    """What attention and the MLP do for each fact at the last subject token, in the first half of the layers.
 
-    Restoration: the indirect effect. Severing: what the hidden state's effect loses with one layer pinned. Knockout:
-    the fall in the objects rate; `results["knockout"]` may be `fact_rates` of it, to choose k and the threshold.
+    Each experiment gives its own measure. For restoration it is the indirect effect. For severing it is what the hidden
+    state's effect loses when one layer is pinned. For knockout it is the fall in the objects rate.
+
+    Args:
+        results: A store, or a dict of datasets by experiment, with at least one of the three. The knockout may be
+            `fact_rates` of it, to choose k and the threshold.
+        corpus: Paragraphs about the subjects, for the knockout, as for `objects_rate`.
+
+    Returns:
+        An array by model, experiment, fact and module. Its attribute `cautions` lists reasons for doubt, and
+        `measures` names any score, corruption or direction that is not the default.
+
+    Examples:
+        >>> tr.analysis.early_effects(store["severing"]).shape
+        (1, 1, 6, 2)
     """
-    measures = {"restoration": _restoration, "severing": _severing, "knockout": _knockout}
+    readers = {"restoration": _restoration, "severing": _severing, "knockout": _knockout}
     held = by_experiment(results)
-    datasets = {name: dataset for name in measures if (dataset := held.get(name)) is not None}
+    datasets = {name: dataset for name in readers if (dataset := held.get(name)) is not None}
     for name, dataset in datasets.items():
-        rated = "objects_rate" if name == "knockout" and holds(dataset, "objects_rate") else ""
-        dataset_of(dataset, name, dims=("module", "layer"), variable=rated)
+        rated = ("objects_rate",) if name == "knockout" and holds(dataset, "objects_rate") else ()
+        dataset_of(dataset, name, dims=("module", "layer"), variables=rated)
     if "knockout" in datasets:
         try:
             datasets["knockout"] = fact_rates(datasets["knockout"], corpus)
@@ -120,25 +140,48 @@ def early_effects(results: Results, corpus: Any = None) -> xr.DataArray:
             del datasets["knockout"]
     if not datasets:
         raise TraceError("There is nothing to compare: pass a store, or a dict, with a restoration or a severing.")
-    effects = _stacked({name: by_model(measures[name], dataset) for name, dataset in datasets.items()}, "experiment")
-    return _with_relations(effects, datasets).drop_attrs().assign_attrs(cautions=_cautions(datasets))
+    measures = {name: measure_of(dataset) for name, dataset in datasets.items() if name != "knockout"}
+    unusual = [f"The {name} measures {measure}" for name, measure in measures.items() if measure.unusual()]
+    effects = _stacked({name: by_model(readers[name], dataset) for name, dataset in datasets.items()}, "experiment")
+    return (
+        _with_relations(effects, datasets)
+        .drop_attrs()
+        .assign_attrs(cautions=_cautions(datasets, measures), measures=unusual)
+    )
 
 
 def varied_effects(results: Results) -> xr.DataArray:
-    """`early_effects` of restoration and severing under each `choice` of method, from the `variations`."""
+    """The `early_effects` of restoration and severing, under each other choice of method.
+
+    Args:
+        results: A store, or a dict of datasets by experiment, with runs of `tr.variations`.
+
+    Returns:
+        An array by model, `choice`, experiment, fact and module. A choice that was not run is NaN.
+
+    Examples:
+        >>> varied = tr.run(model, tr.variations(facts, tr.Noise(samples=1))[0], facts[:2])
+        >>> tr.analysis.varied_effects(varied).sizes["choice"]
+        7
+    """
     held, dims = by_experiment(results), ("score", "restored_window", "module", "layer")
     names = dict.fromkeys(name for name, _, _ in CHOICES.values())
     datasets = {
-        name: dataset_of(own, name, dims=dims).compute() for name in names if (own := held.get(name)) is not None
+        name: dataset_of(run, name, dims=dims).compute() for name in names if (run := held.get(name)) is not None
     }
     if not datasets:
         raise TraceError("There are no variations here: run the study with --robust, or with tr.variations(facts).")
 
     def effects(name: str, score: str, window: str) -> xr.DataArray:
         chosen = datasets[name].sel(score=score, restored_window=window)
-        restoration = by_model(lambda own: _in_windows(own.score_restored - own.score_corrupted, own, window), chosen)
+        restoration = by_model(
+            lambda single: _in_windows(single.score_restored - single.score_corrupted, single, window), chosen
+        )
         severing = by_model(
-            lambda own: _early_mean(own.score_below_restored - own.score_severed_alone, own, own.layer + 1), chosen
+            lambda single: _early_mean(
+                single.score_below_restored - single.score_severed_alone, single, single.layer + 1
+            ),
+            chosen,
         )
         # Severing has no window, so alone it would say nothing about one.
         return _stacked({"restoration": restoration, "severing": severing.where(restoration.notnull())}, "experiment")

@@ -18,13 +18,25 @@ SCORES = ("S", "ES", "EM", "PS", "PM", "NS", "NM", "GE", "RS", "exact", "exact_p
 
 
 def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
-    """S, ES, EM, PS, PM, NS, NM, GE and RS, times 100, each with a 95% interval such as `ES_low` to `ES_high`.
+    """CounterFact's scores of edits: S, ES, EM, PS, PM, NS, NM, GE and RS.
 
     `exact` and `exact_paraphrase` are the shares of prompts on which greedy decoding gives the new object. A request
-    whose edit was refused is a miss in those and in ES and PS. A prompt on which the model overflowed is a miss in
-    every score. GE needs generated text, and RS also a `corpus` with paragraphs about the new objects. Each score
-    has a count, such as `ES_n`, of the requests that have what it needs. `n_requests`, `n_refused`, `n_overflowed`
-    and `worst_damage` come with them.
+    whose edit was refused is a miss in those two and in ES and PS. A prompt on which the model overflowed is a miss in
+    every score. GE and RS need generated text.
+
+    Args:
+        evaluation: What `tr.evaluate` returns, or a store that holds it.
+        corpus: Paragraphs about the new objects, as `read_corpus` takes them. Without a corpus there is no RS.
+
+    Returns:
+        A dataset by model, with each score times 100. Each has a 95% interval, such as `ES_low` to `ES_high`, and a
+        count of the requests that have what the score needs, such as `ES_n`. There are also `n_requests`, `n_refused`,
+        `n_overflowed` and `worst_damage`.
+
+    Examples:
+        >>> unedited = tr.evaluate(model, tr.read_edits("builtin")[:2], generate=False)
+        >>> tr.analysis.edit_scores(unedited).n_requests.item()
+        2
     """
     evaluation = dataset_of(evaluation, "evaluation", dims=("target", "paraphrase", "neighbour", "generation"))
     # What any model could score is there to be scored. As a rule the unedited model is among them.
@@ -33,9 +45,9 @@ def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
     scored = scored if "prompt" in scored.dims else scored.expand_dims(prompt=[evaluation.prompt.item()])
     references = None if corpus is None else _References(corpus, set(evaluation.object.values.ravel()))
 
-    def scores(own: xr.Dataset) -> xr.Dataset:
-        own = own.drop_vars(["metadata", "n_layers"]).compute()
-        values = _request_scores(own, _asked(own, scored.sel(prompt=own.prompt.values)), references)
+    def scores(results: xr.Dataset) -> xr.Dataset:
+        results = results.drop_vars(["metadata", "n_layers"]).compute()
+        values = _request_scores(results, _asked(results, scored.sel(prompt=results.prompt.values)), references)
         overflowed, values = values.overflowed, values.drop_vars("overflowed")
         counts = values.count("prompt")
         counts["S"] = counts[["ES", "PS", "NS"]].to_dataarray().min()
@@ -49,14 +61,14 @@ def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
             bounds = interval(resampled[name])
             found |= {f"{name}_{end}": bound.where(counts[name] > 1) for end, bound in bounds.items()}
             found[f"{name}_n"] = counts[name]
-        found |= {"n_refused": own.refused.sum(), "n_overflowed": overflowed.sum()}
-        found["worst_damage"] = own.damage.where(own.damage.notnull() | ~overflowed, np.inf).max()
-        return xr.Dataset(found).assign(n_requests=own.sizes["prompt"])
+        found |= {"n_refused": results.refused.sum(), "n_overflowed": overflowed.sum()}
+        found["worst_damage"] = results.damage.where(results.damage.notnull() | ~overflowed, np.inf).max()
+        return xr.Dataset(found).assign(n_requests=results.sizes["prompt"])
 
     return by_model(scores, evaluation)
 
 
-def _asked(own: xr.Dataset, scored: xr.Dataset) -> dict[str, xr.DataArray]:
+def _asked(results: xr.Dataset, scored: xr.Dataset) -> dict[str, xr.DataArray]:
     """Which prompts each request has. A NaN can't tell: it is both the padding, and what an overflow leaves."""
     neighbours = scored.nll_neighbour | (
         scored.neighbour < scored.neighbour.where(scored.nll_neighbour).max("neighbour")
@@ -65,35 +77,35 @@ def _asked(own: xr.Dataset, scored: xr.Dataset) -> dict[str, xr.DataArray]:
     unknown = ~scored.nll_rewrite & ~neighbours.any("neighbour")
     neighbours |= unknown & (neighbours.any() | (scored.sizes["neighbour"] > 1))
     return {
-        "rewrite": own.exact_rewrite.notnull(),
-        "paraphrase": own.exact_paraphrase.notnull(),
+        "rewrite": results.exact_rewrite.notnull(),
+        "paraphrase": results.exact_paraphrase.notnull(),
         "neighbour": neighbours,
     }
 
 
-def _request_scores(own: xr.Dataset, asked: dict[str, xr.DataArray], references: _References | None) -> xr.Dataset:
+def _request_scores(results: xr.Dataset, asked: dict[str, xr.DataArray], references: _References | None) -> xr.Dataset:
     """One model's scores for each request, and whether it `overflowed`. NaN is a score that a request can't have."""
-    made, overflowed = own.refused == 0, xr.zeros_like(own.refused, dtype=bool)
+    made, overflowed = results.refused == 0, xr.zeros_like(results.refused, dtype=bool)
     scores = {}
     for letter, prompts, sign in (("E", "rewrite", 1), ("P", "paraphrase", 1), ("N", "neighbour", -1)):
-        new, old = (own[f"nll_{prompts}"].sel(target=target, drop=True).astype(float) for target in ("new", "old"))
+        new, old = (results[f"nll_{prompts}"].sel(target=target, drop=True).astype(float) for target in ("new", "old"))
         within = [dim for dim in new.dims if dim != "prompt"]
-        has_rival = asked[prompts] & ((own.old != "") | (sign < 0))
+        has_rival = asked[prompts] & ((results.old != "") | (sign < 0))
         is_broken = (asked[prompts] & new.isnull()) | (has_rival & old.isnull())
         overflowed |= is_broken.any(within)
         wins = (sign * old > sign * new) & (made | (sign < 0))
         scores[f"{letter}S"] = wins.where(has_rival).mean(within)
         scores[f"{letter}M"] = (sign * (np.exp(-new) - np.exp(-old))).fillna(0).where(has_rival).mean(within)
         if sign > 0:
-            exact = own[f"exact_{prompts}"].where(~is_broken, 0).mean(within) * made
+            exact = results[f"exact_{prompts}"].where(~is_broken, 0).mean(within) * made
             scores["exact" if prompts == "rewrite" else f"exact_{prompts}"] = exact
-    texts = [[text for text in row if text] for row in own.generated.transpose("prompt", ...).values]
+    texts = [[text for text in row if text] for row in results.generated.transpose("prompt", ...).values]
     fluency = [np.mean([_fluency(text) for text in row]) if row else np.nan for row in texts]
     likeness = [
         references.likeness(name, row) if references and row else np.nan
-        for name, row in zip(own.object.values, texts, strict=True)
+        for name, row in zip(results.object.values, texts, strict=True)
     ]
-    is_sound = own.nll_rewrite.sel(target="new", drop=True).notnull()
+    is_sound = results.nll_rewrite.sel(target="new", drop=True).notnull()
     for name, values in (("GE", fluency), ("RS", likeness)):
         scores[name] = made.copy(data=np.array(values, dtype=float)) * is_sound
     return (100 * xr.Dataset(scores).astype(float)).assign(overflowed=overflowed)

@@ -14,21 +14,28 @@ from trace_remote.errors import TraceError
 Results: TypeAlias = xr.Dataset | Mapping[str, xr.Dataset]
 """An experiment's dataset; or a store, or a dict of datasets by their experiments' names."""
 
+
+def _scored(*runs: str) -> tuple[str, ...]:
+    return tuple(f"{prefix}_{run}" for run in runs for prefix in ("p", "score"))
+
+
 MEASURED = {
-    "restoration": "p_restored",
-    "severing": "p_severed",
-    "knockout": "top_tokens",
-    "selection": "skipped",
-    "head_restoration": "p_head_restored",
-    "head_knockout": "p_head_zeroed",
-    "edge_knockout": "p_edge_cut",
-    "lens": "subject_tokens",
-    "patching": "p_patched",
-    "evaluation": "nll_rewrite",
-    "consistency": "answers",
-    **dict.fromkeys(("variation_noise", "variation_swap", "variation_bos"), "score_restored"),
+    "restoration": _scored("restored", "held"),
+    "severing": _scored("severed"),
+    "knockout": ("top_tokens",),
+    "selection": ("skipped",),
+    "head_restoration": _scored("head_restored", "head_held"),
+    "head_knockout": ("p_head_zeroed",),
+    "edge_knockout": ("p_edge_cut",),
+    "lens": ("subject_tokens",),
+    "patching": _scored("patched"),
+    "evaluation": ("nll_rewrite",),
+    "consistency": ("answers",),
+    **dict.fromkeys(("variation_noise", "variation_swap", "variation_bos"), ("score_below_restored",)),
 }
-"""The variable by which each experiment's dataset is known."""
+"""The variables by any of which each experiment's dataset is known."""
+CORRUPTED = _scored("corrupted")
+"""Those by which any experiment with a corrupted run is known."""
 
 
 def described(given: Any) -> str:
@@ -45,12 +52,24 @@ def holds(given: Any, *names: str) -> bool:
     return isinstance(given, xr.Dataset) and all(name in given.variables for name in names)
 
 
+def is_result(given: Any, experiment: str, variables: tuple[str, ...] = ()) -> bool:
+    """Whether it is that experiment's dataset, or any experiment's that has one of the `variables`."""
+    if experiment == "restoration" and not variables and holds(given, "restored_window"):
+        return False  # a variation, which has a `score_restored` too
+    return any(holds(given, name, "n_tokens", "metadata") for name in variables or MEASURED[experiment])
+
+
+def settings_of(results: xr.Dataset) -> dict[str, Any]:
+    """Those of the first model's run."""
+    return json.loads(results.metadata.values.flat[0])
+
+
 def by_experiment(given: Any) -> Mapping[str, xr.Dataset]:
     """A store as it is, a study's results, or one dataset under its experiment's name."""
     if isinstance(given, xr.Dataset):
-        names = [name for name, variable in MEASURED.items() if holds(given, variable, "n_tokens", "metadata")]
+        names = [name for name in MEASURED if is_result(given, name)]
         if len(names) > 1:
-            names = [json.loads(given.metadata.values.flat[0]).get("experiment", names[0])]
+            names = [settings_of(given).get("experiment", names[0])]
         if names:
             return {names[0]: given}
     elif isinstance(results := getattr(given, "results", given), Mapping):
@@ -60,16 +79,17 @@ def by_experiment(given: Any) -> Mapping[str, xr.Dataset]:
     )
 
 
-def dataset_of(given: Any, *experiments: str, dims: tuple[str, ...] = (), variable: str = "") -> xr.Dataset:
+def dataset_of(
+    given: Any, *experiments: str, dims: tuple[str, ...] = (), variables: tuple[str, ...] = ()
+) -> xr.Dataset:
     """The dataset of the first of these experiments that `given` is or holds, with all these dimensions.
 
-    A dataset is known by its experiment's own variable, or by `variable`.
+    A dataset is known by its experiment's own variables, or by `variables`.
     """
     found = getattr(given, "results", given)
     if isinstance(found, Mapping) and not isinstance(found, xr.Dataset):
-        found = next((own for name in experiments if (own := found.get(name)) is not None), None)
-    variables = [variable] if variable else [MEASURED[name] for name in experiments]
-    if not any(holds(found, name, "n_tokens", "metadata") for name in variables):
+        found = next((dataset for name in experiments if (dataset := found.get(name)) is not None), None)
+    if not any(is_result(found, name, variables) for name in experiments):
         raise TraceError(
             f"This needs the results of {' or '.join(experiments)}, and got {described(given)}: pass what that "
             f"experiment returns, or tr.open_store(FOLDER)[{experiments[0]!r}]."

@@ -13,29 +13,29 @@ from trace_remote.analysis.copies import has_copies, without_copies
 from trace_remote.errors import TraceError
 
 RESAMPLES = 1000
-_NOT_BY_FACT = ("prompt", "model", "n_layers", "metadata", "module", "layer", "head", "edge")
+_NOT_BY_FACT = ("prompt", "model", "n_layers", "metadata", "module", "layer", "head", "edge", "score")
 TAILS = (0.025, 0.975)
 
 
 def each_model(dataset: xr.Dataset) -> Iterator[xr.Dataset]:
     """One model at a time, with each fact once, and without the facts and padding that only other models have."""
     for index in range(dataset.sizes.get("model", 1)):
-        own = dataset.isel(model=index, missing_dims="ignore")
-        if "prompt" not in own.dims:
-            labels = [name for name, values in own.coords.items() if not values.dims and name not in _NOT_BY_FACT]
-            own = own.expand_dims("prompt")
-            own = own.assign_coords({name: own[name].expand_dims("prompt") for name in labels})
-        lengths = own.n_tokens.values
-        is_own = ~np.isnan(lengths)
-        if is_own.any():
-            own = without_copies(own if is_own.all() else own.isel(prompt=is_own))
+        single = dataset.isel(model=index, missing_dims="ignore")
+        if "prompt" not in single.dims:
+            labels = [name for name, values in single.coords.items() if not values.dims and name not in _NOT_BY_FACT]
+            single = single.expand_dims("prompt")
+            single = single.assign_coords({name: single[name].expand_dims("prompt") for name in labels})
+        lengths = single.n_tokens.values
+        was_run = ~np.isnan(lengths)
+        if was_run.any():
+            single = without_copies(single if was_run.all() else single.isel(prompt=was_run))
             longest = np.nanmax(lengths)
-            yield own.isel(position=own.position.values < longest) if "position" in own.dims else own
+            yield single.isel(position=single.position.values < longest) if "position" in single.dims else single
 
 
 def by_model(function: Callable[[xr.Dataset], Any], dataset: xr.Dataset) -> Any:
     """`function` of each model's own data, along `model` if the dataset has that dimension."""
-    results = [function(own) for own in each_model(dataset)]
+    results = [function(single) for single in each_model(dataset)]
     if not results:
         raise TraceError("The dataset holds no facts: select fewer coordinates, or other ones.")
     if "model" not in dataset.dims:
@@ -47,9 +47,11 @@ def by_fact(function: Callable[[xr.Dataset], Any], dataset: xr.Dataset) -> Any:
     """`function` of the whole dataset, which stays lazy; or of each model's own data, if a fact stands twice in it."""
     if not has_copies(dataset):
         return function(dataset)
-    found = by_model(lambda own: function(own).reset_coords(drop=True).assign_coords(model=own.model.item()), dataset)
+    found = by_model(
+        lambda single: function(single).reset_coords(drop=True).assign_coords(model=single.model.item()), dataset
+    )
     labels = dataset.sel({dim: found[dim] for dim in found.dims}).coords
-    return found.assign_coords({name: own for name, own in labels.items() if set(own.dims) <= set(found.dims)})
+    return found.assign_coords({name: label for name, label in labels.items() if set(label.dims) <= set(found.dims)})
 
 
 @functools.lru_cache(4)
@@ -85,3 +87,9 @@ def summarise(values: xr.DataArray, name: str, dim: str = "prompt") -> xr.Datase
     count = values.count(dim)
     bounds = {end: bound.where(count > 1) for end, bound in interval(resampled_means(values, dim)).items()}
     return xr.Dataset({name: values.astype(float).sum(dim) / count.where(count > 0), **bounds})
+
+
+def count_facts(values: xr.DataArray, *by: str) -> xr.DataArray:
+    """How many facts have a value, for each label of the dimensions `by`."""
+    counts = values.count("prompt")
+    return counts.max([dim for dim in counts.dims if dim not in by])

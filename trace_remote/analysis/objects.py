@@ -30,20 +30,35 @@ class NoCorpusError(TraceError):
 def objects_rate(
     knockout: Results, corpus: str | os.PathLike | Corpus | None = None, k: int = K, threshold: float = THRESHOLD
 ) -> xr.Dataset:
-    """The percentage of the top `k` words whose cosine with some word about the subject reaches `threshold`.
+    """The percentage of the top words, under knockout, that are like words from text about the subject.
 
-    Gives `objects_rate` with its 95% interval `low` to `high`, and `exact_rate`, by module and first blocked layer;
-    both rates of the unblocked run, as `..._clean`; and `n_subjects` and `n_missing`. A subject that the corpus does
-    not mention is missing, and left out of the means. The bundled facts have a corpus of their own, and for
-    "known_1000" and "counterfact", read by name, it is Wikipedia.
+    The mean is over subjects. A subject that the corpus does not mention is missing, and is left out.
+
+    Args:
+        knockout: What `tr.knockout` returns, a store that holds it, or `fact_rates` of it.
+        corpus: Paragraphs about the subjects, as `read_corpus` takes them. The bundled facts have a corpus of their
+            own. For "known_1000" and "counterfact", read by name, the default is Wikipedia.
+        k: How many of the top words count.
+        threshold: The cosine similarity with some word about the subject at which a top word counts as a match.
+
+    Returns:
+        A dataset with `objects_rate`, its 95% interval `low` to `high`, and `exact_rate`, which counts only identical
+        words, by model, module and first blocked layer. `objects_rate_clean` and `exact_rate_clean` are the rates with
+        nothing blocked. `n_subjects` and `n_missing` count the subjects.
+
+    Examples:
+        >>> tr.analysis.objects_rate(store).n_missing.item()
+        0
     """
     by_fact = fact_rates(knockout, corpus, k, threshold)
 
-    def average(own: xr.Dataset) -> xr.Dataset:
-        subjects = np.unique(own.subject.values)
-        member = xr.DataArray(own.subject.values == subjects[:, None], {"subject": subjects}, ("subject", "prompt"))
-        own = own.drop_vars(["metadata", "subject"])
-        by_subject = own.map(lambda rate: rate.fillna(0).dot(1.0 * member) / (1.0 * rate.notnull()).dot(1.0 * member))
+    def average(results: xr.Dataset) -> xr.Dataset:
+        subjects = np.unique(results.subject.values)
+        member = xr.DataArray(results.subject.values == subjects[:, None], {"subject": subjects}, ("subject", "prompt"))
+        results = results.drop_vars(["metadata", "subject"])
+        by_subject = results.map(
+            lambda rate: rate.fillna(0).dot(1.0 * member) / (1.0 * rate.notnull()).dot(1.0 * member)
+        )
         covered = by_subject.exact_rate_clean.count()
         counts = {"n_subjects": covered, "n_missing": by_subject.sizes["subject"] - covered}
         averages = summarise(by_subject.objects_rate, "objects_rate", "subject")
@@ -55,7 +70,22 @@ def objects_rate(
 def fact_rates(
     knockout: Results, corpus: str | os.PathLike | Corpus | None = None, k: int = K, threshold: float = THRESHOLD
 ) -> xr.Dataset:
-    """The rates of `objects_rate` for each fact. That function also takes these, in the place of the knockout."""
+    """The rates of `objects_rate` for each fact, before they are averaged.
+
+    Args:
+        knockout: What `tr.knockout` returns, or a store that holds it.
+        corpus: Paragraphs about the subjects, as for `objects_rate`.
+        k: How many of the top words count.
+        threshold: The cosine similarity with some word about the subject at which a top word counts as a match.
+
+    Returns:
+        A dataset with `objects_rate` and `exact_rate` by model, fact, module and layer, and both rates with nothing
+        blocked as `..._clean`. `objects_rate` and `early_effects` take it in the place of the knockout.
+
+    Examples:
+        >>> tr.analysis.fact_rates(store).objects_rate_clean.shape
+        (1, 6)
+    """
     if isinstance(knockout, xr.Dataset) and holds(knockout, "objects_rate", "n_tokens"):
         other_choice = k not in (K, knockout.attrs.get("k")) or threshold not in (
             THRESHOLD,
@@ -73,12 +103,16 @@ def fact_rates(
     paragraphs = corpus.about(set(knockout.subject.values.ravel()))
     matcher = _Matcher({subject: content_words(texts) for subject, texts in paragraphs.items()}, k, threshold)
 
-    def rates(own: xr.Dataset) -> xr.Dataset:
-        own = own.drop_vars(["metadata", "tokens", "position"], errors="ignore")
-        own = own.isel(layer=own.layer.values < int(own.n_layers)) if "layer" in own.dims else own
-        return xr.concat([matcher.rates(facts) for facts in _blocks(own)], "prompt")
+    def rates(results: xr.Dataset) -> xr.Dataset:
+        results = results.drop_vars(["metadata", "tokens", "position"], errors="ignore")
+        results = (
+            results.isel(layer=results.layer.values < int(results.n_layers)) if "layer" in results.dims else results
+        )
+        return xr.concat([matcher.rates(facts) for facts in _blocks(results)], "prompt")
 
-    found = by_model(lambda own: rates(own).reset_coords(drop=True).assign_coords(model=own.model.item()), knockout)
+    found = by_model(
+        lambda results: rates(results).reset_coords(drop=True).assign_coords(model=results.model.item()), knockout
+    )
     labels = knockout.drop_dims(["rank", "position", "layer", "module"], errors="ignore").coords
     if "prompt" not in knockout.dims:
         found = found.squeeze("prompt")
@@ -88,9 +122,9 @@ def fact_rates(
     return rated.assign_attrs(corpus=corpus.name, k=k, threshold=threshold)
 
 
-def _blocks(own: xr.Dataset) -> Iterator[xr.Dataset]:
-    for start in range(0, own.sizes["prompt"], FACTS_AT_ONCE):
-        yield own.isel(prompt=slice(start, start + FACTS_AT_ONCE)).compute()
+def _blocks(results: xr.Dataset) -> Iterator[xr.Dataset]:
+    for start in range(0, results.sizes["prompt"], FACTS_AT_ONCE):
+        yield results.isel(prompt=slice(start, start + FACTS_AT_ONCE)).compute()
 
 
 class _Matcher:
@@ -110,8 +144,8 @@ class _Matcher:
         theirs = [sorted(self.candidates[subject]) for subject in facts.subject.values]
         # Cached, since loading the encoder takes most of the time of a report that is written again.
         question = content_id([ENCODER, self.threshold, words.tolist(), codes.tolist(), theirs])
-        path = cache_folder("objects-rates", f"{question}.json")
-        rates = np.array(cached_json(path, lambda: self._rates(words, codes, theirs).tolist(), optional=True))
+        file = cache_folder("objects-rates", f"{question}.json")
+        rates = np.array(cached_json(file, lambda: self._rates(words, codes, theirs).tolist(), optional=True))
         # A state that promotes no word at all promotes none about its subject: that is a rate of 0, not a gap.
         is_rated = np.array(list(map(bool, theirs)))[:, None] & (tokens != "").any(-1)
         rates = np.where(is_rated, np.nan_to_num(rates), np.nan)

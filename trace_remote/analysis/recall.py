@@ -37,8 +37,8 @@ def _bounds(values: np.ndarray, widest: tuple[float, float], count: int) -> tupl
 
 
 def _share(effects: np.ndarray) -> tuple[float, float, float, int]:
-    own = effects[np.isfinite(effects).all(1)]
-    return _bounds(_shares(own), (0, 100), len(own)) if len(own) else (np.nan, np.nan, np.nan, 0)
+    measured = effects[np.isfinite(effects).all(1)]
+    return _bounds(_shares(measured), (0, 100), len(measured)) if len(measured) else (np.nan, np.nan, np.nan, 0)
 
 
 def _difference(first: np.ndarray, second: np.ndarray) -> tuple[float, float, float, int]:
@@ -51,7 +51,7 @@ def _difference(first: np.ndarray, second: np.ndarray) -> tuple[float, float, fl
 def _summary(function: Any, name: str, *effects: xr.DataArray) -> xr.Dataset:
     found = xr.apply_ufunc(
         function,
-        *(own.sortby("prompt") for own in effects),
+        *(array.sortby("prompt") for array in effects),
         input_core_dims=[["prompt", "module"]] * len(effects),
         output_core_dims=[[]] * 4,
         vectorize=True,
@@ -82,23 +82,52 @@ def _by_relation(function: Any, effects: xr.DataArray) -> xr.Dataset:
 
 
 def recall_shares(effects: xr.DataArray | Results, *, by_relation: bool = False) -> xr.Dataset:
-    """From `early_effects` or `varied_effects`: `attn_share` and `mlp_share` in percent, with attention's 95% interval.
+    """Attention's and the MLP's shares of early recall, and which of the two does more.
 
-    Each experiment's `finding` is "mlp" or "attn" if the interval lies on that side of 50, and else "unclear". The
-    `verdict` is the finding of most of the experiments, and "unclear" if there is none such or any two disagree.
+    An experiment's `finding` is "mlp" or "attn" if the interval of attention's share lies on that side of 50, and
+    otherwise "unclear". The `verdict` is the finding of most of the experiments. It is "unclear" if no finding has a
+    majority, or if two experiments disagree.
+
+    Args:
+        effects: What `early_effects` or `varied_effects` returns, or a store to take the early effects from.
+        by_relation: Give a result for each relation, the largest first.
+
+    Returns:
+        A dataset with `attn_share` in percent, its 95% interval `low` to `high`, `mlp_share`, `n_facts` and `finding`,
+        by model and experiment; and `verdict` by model.
+
+    Examples:
+        >>> tr.analysis.recall_shares(store["severing"]).n_facts.item()
+        6
     """
     effects = effects_of(effects)
     if by_relation:
         return _by_relation(recall_shares, effects)
     shares = _summary(_share, "attn_share", effects)
     finding = xr.where(shares.high < 50, "mlp", xr.where(shares.low > 50, "attn", "unclear"))
-    return _with_verdict(shares.assign(mlp_share=100 - shares.attn_share), finding)
+    shares = _with_verdict(shares.assign(mlp_share=100 - shares.attn_share), finding)
+    return shares.assign_attrs(measures=effects.attrs.get("measures", []))
 
 
 def share_differences(effects: xr.DataArray | Results, *, by_relation: bool = False) -> xr.Dataset:
-    """For each `pair` of models, on the facts that both have: attention's share in the `first` less the `second`'s.
+    """How each pair of models differs in attention's share, on the facts that both have.
 
-    A `finding` is "alike" if the 95% interval lies within 20 points of 0; otherwise "more" or "less" if it excludes 0.
+    An experiment's `finding` is "alike" if the 95% interval lies within 20 points of 0. Otherwise it is "more" or
+    "less" if the interval excludes 0, and else "unclear".
+
+    Args:
+        effects: What `early_effects` or `varied_effects` returns, or a store to take the early effects from.
+        by_relation: Give a result for each relation, the largest first.
+
+    Returns:
+        A dataset by `pair` and experiment. `difference` is attention's share in the model `first` less that in the
+        model `second`. `low`, `high`, `n_facts`, `finding` and `verdict` are as in `recall_shares`.
+
+    Examples:
+        >>> effects = tr.analysis.early_effects(store["severing"])
+        >>> twins = effects.isel(model=[0, 0]).assign_coords(model=["a", "b"])
+        >>> tr.analysis.share_differences(twins).second.item()
+        'b'
     """
     effects = effects_of(effects)
     if by_relation:
@@ -107,7 +136,9 @@ def share_differences(effects: xr.DataArray | Results, *, by_relation: bool = Fa
     if not pairs:
         raise TraceError("There is only one model here: study two or more to compare them.")
     first, second = (xr.DataArray(list(names), dims="pair") for names in zip(*pairs, strict=True))
-    found = _summary(_difference, "difference", *(effects.sel(model=own).drop_vars("model") for own in (first, second)))
+    found = _summary(
+        _difference, "difference", *(effects.sel(model=names).drop_vars("model") for names in (first, second))
+    )
     finding = xr.where(found.low > 0, "more", xr.where(found.high < 0, "less", "unclear"))
     finding = xr.where((found.low > -ALIKE_POINTS) & (found.high < ALIKE_POINTS), "alike", finding)
     return _with_verdict(found, finding).assign_coords(first=first, second=second)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import cast
 
 import numpy as np
 import xarray as xr
 
-from trace_remote.analysis.inputs import Results, dataset_of, holds, require_dims
-from trace_remote.analysis.intervals import by_fact, by_model, summarise
+from trace_remote.analysis.inputs import CORRUPTED, Results, dataset_of, holds, require_dims
+from trace_remote.analysis.intervals import by_fact, by_model, count_facts, summarise
+from trace_remote.analysis.measure import measure_of
 from trace_remote.errors import TraceError
 
 ROLES = (
@@ -28,52 +30,107 @@ WEAK_DROP = 0.25
 
 
 def effects(restoration: Results) -> xr.Dataset:
-    """Each fact's `total` and `indirect` effects, and its `direct` ones if `p_held` was measured."""
-    return by_fact(_effects, dataset_of(restoration, "restoration"))
+    """Each fact's total, indirect and direct effects.
+
+    Effects are in the unit of the score: probabilities by default, and otherwise nats.
+
+    Args:
+        restoration: A restoration's dataset, or a store that holds it.
+
+    Returns:
+        A dataset. `total` is the clean score less the corrupted one. `indirect`, by module, position and layer, is the
+        restored score less the corrupted one; in the direction "noise", it is the clean score less the patched one.
+        `direct`, where `p_held` was measured, is `p_held` less the corrupted score.
+
+    Examples:
+        >>> list(tr.analysis.effects(store))
+        ['total', 'indirect']
+    """
+    restoration = dataset_of(restoration, "restoration")
+    return measure_of(restoration).label(by_fact(_effects, restoration))
 
 
 def _effects(restoration: xr.Dataset) -> xr.Dataset:
-    measured = {"total": "p_clean", "indirect": "p_restored", "direct": "p_held"}
-    return xr.Dataset(
-        {name: restoration[p] - restoration.p_corrupted for name, p in measured.items() if p in restoration}
-    )
+    measure = measure_of(restoration)
+    corrupted = measure.read(restoration, "corrupted")
+    found = {"total": measure.read(restoration, "clean") - corrupted, "indirect": measure.effect(restoration)}
+    with suppress(KeyError):
+        found["direct"] = measure.read(restoration, "held") - corrupted
+    return xr.Dataset(found)
 
 
 def weakly_corrupted(results: Results) -> xr.DataArray:
-    """For each fact of a restoration or severing, whether noise barely lowers p(object). Such facts are kept."""
-    noisy = dataset_of(results, "restoration", "severing", variable="p_corrupted")
-    weak = by_fact(lambda own: own.p_corrupted > (1 - WEAK_DROP) * own.p_clean, noisy).compute()
-    return weak.fillna(False).astype(bool)
+    """Which facts the corruption barely touches: it takes away less than a quarter of p(object).
+
+    Such facts are kept in every average. Under the log-probability, the test uses the geometric mean over samples. A
+    logit difference does not tell, and is refused.
+
+    Args:
+        results: A restoration's or a severing's dataset, or a store that holds one.
+
+    Returns:
+        True or False, by model and fact. A fact that could not be measured is False.
+
+    Examples:
+        >>> tr.analysis.weakly_corrupted(store).shape
+        (1, 6)
+    """
+    results = dataset_of(results, "restoration", "severing", variables=CORRUPTED)
+    measure = measure_of(results)
+    if not measure.tells_weakness:
+        raise TraceError(
+            "A logit difference does not tell how much of p(object) the corruption takes away: compare score_clean "
+            "with score_corrupted, or run with the default score."
+        )
+
+    def is_weak(facts: xr.Dataset) -> xr.DataArray:
+        clean, corrupted = (measure.read(facts, run) for run in ("clean", "corrupted"))
+        return corrupted > ((1 - WEAK_DROP) * clean if measure.score == "probability" else clean + np.log1p(-WEAK_DROP))
+
+    return by_fact(is_weak, results).compute().fillna(False).astype(bool)
 
 
 def role_effects(restoration: Results, *, effect: str = "indirect") -> xr.DataArray:
-    """Each fact's effect, averaged over the tokens of each role; NaN where it has no such token."""
+    """Each fact's effect, averaged over the tokens that have each role in `ROLES`.
+
+    Args:
+        restoration: A restoration's dataset, or a store that holds it.
+        effect: "indirect", or "direct" for a restoration that has `p_held`.
+
+    Returns:
+        An array by model, fact, module, role and layer. It is NaN where a fact has no token in that role.
+
+    Examples:
+        >>> tr.analysis.role_effects(store).dims
+        ('model', 'prompt', 'module', 'role', 'layer')
+    """
     restoration = dataset_of(restoration, "restoration", dims=("position",))
-    return by_model(lambda own: _role_effects(own, effect), restoration)
+    return measure_of(restoration).label(by_model(lambda results: _role_effects(results, effect), restoration))
 
 
-def _role_effects(own: xr.Dataset, effect: str) -> xr.DataArray:
+def _role_effects(results: xr.Dataset, effect: str) -> xr.DataArray:
     """In blocks of facts of like length, so that one long prompt costs the others neither time nor memory."""
-    lengths = (own.position < own.n_tokens).sum("position").values
+    lengths = (results.position < results.n_tokens).sum("position").values
     kinds = np.ceil(np.log2(lengths.clip(min=SHORT)))
+    values_a_token = results.sizes.get("module", 1) * results.sizes.get("layer", 1)
     blocks = []
     order: list[int] = []
     for kind in np.unique(kinds):
         facts = np.flatnonzero(kinds == kind)
-        cut = own.isel(position=slice(max(1, lengths[facts].max())))
+        cut = results.isel(position=slice(max(1, lengths[facts].max())))
         # Each block reads from all the run's files, so there should be few.
-        count = -(-len(facts) * cut.p_restored.size // (own.sizes["prompt"] * VALUES_AT_ONCE))
+        count = -(-len(facts) * cut.sizes["position"] * values_a_token // VALUES_AT_ONCE)
         for block in np.array_split(facts, min(count, len(facts))):
             blocks.append(_block_effects(cut.isel(prompt=block), effect))
             order.extend(block)
     return xr.concat(blocks, "prompt", coords="minimal", compat="override").isel(prompt=np.argsort(order))
 
 
-def _block_effects(own: xr.Dataset, effect: str) -> xr.DataArray:
-    available = _effects(own).drop_vars("total")
+def _block_effects(results: xr.Dataset, effect: str) -> xr.DataArray:
+    available = _effects(results).drop_vars("total")
     if effect not in available:
         raise TraceError(f"There is no {effect!r} effect here: ask for 'indirect', or restore with direct=True.")
-    position, start, end, last = own.position, own.subject_start, own.subject_end, own.n_tokens - 1
+    position, start, end, last = results.position, results.subject_start, results.subject_end, results.n_tokens - 1
     masks = [
         position < start,
         position == start,
@@ -89,7 +146,7 @@ def _block_effects(own: xr.Dataset, effect: str) -> xr.DataArray:
     counts = xr.dot(present.astype("float32"), member.astype("float32"), dim="position", optimize=True)
     means = xr.dot(values.fillna(0), member.astype("float32"), dim="position", optimize=True) / counts.where(counts > 0)
     # In a run of the last subject token alone, other roles would be averaged over the few facts where they coincide.
-    is_whole = present.sum("position") >= own.n_tokens
+    is_whole = present.sum("position") >= results.n_tokens
     means = means.where(is_whole | (means.role == "subject_last") | (present.sum("position") > 1))
     return means.drop_vars("metadata", errors="ignore").transpose(
         "prompt", "module", "role", ..., missing_dims="ignore"
@@ -97,28 +154,49 @@ def _block_effects(own: xr.Dataset, effect: str) -> xr.DataArray:
 
 
 def aie(restoration: Results, *, effect: str = "indirect") -> xr.Dataset:
-    """The average effect by module, token role and layer: `aie`, its 95% interval `low` to `high`, and `n_facts`.
+    """The average indirect effect (AIE): the mean over facts of `role_effects`.
 
-    >>> aie(restoration).aie.sel(module="mlp", role="subject_last")  # doctest: +SKIP
+    Effects are in the unit of the score: probabilities by default, and otherwise nats.
+
+    Args:
+        restoration: A restoration's dataset, or a store that holds it.
+        effect: "indirect", or "direct" for a restoration that has `p_held`.
+
+    Returns:
+        A dataset with `aie` and its 95% interval `low` to `high`, by model, module, token role and layer. `n_facts`
+        counts the facts that have a value for each role.
+
+    Examples:
+        >>> tr.analysis.aie(store).aie.sel(module="mlp", role="subject_last").shape
+        (1, 6)
     """
     restoration = dataset_of(restoration, "restoration", dims=("position",))
 
-    def average(own: xr.Dataset) -> xr.Dataset:
-        values = _role_effects(own, effect)
-        counts = values.count("prompt")
-        return summarise(values, "aie").assign(n_facts=counts.max([dim for dim in counts.dims if dim != "role"]))
+    def average(results: xr.Dataset) -> xr.Dataset:
+        values = _role_effects(results, effect)
+        return summarise(values, "aie").assign(n_facts=count_facts(values, "role"))
 
-    return by_model(average, restoration)
+    return measure_of(restoration).label(by_model(average, restoration))
 
 
 def gini(restoration: Results | xr.DataArray) -> xr.Dataset:
-    """How unevenly each module's AIE at the last subject token is spread over layers, and its `peak_layer`.
+    """How unevenly each module's AIE at the last subject token is spread over the layers.
 
-    `scaling="minmax"` first stretches the profile to [0, 1], as the paper's code does, and so scores even a nearly
-    flat one high; `"positive"` only clips negative values. Any profile with a `layer` dimension may be passed.
+    The Gini coefficient is 0 for an even spread, and near 1 if one layer has it all. It comes in two scalings. "minmax"
+    first stretches the profile to [0, 1], as the paper's code does, and so scores even a nearly flat profile high.
+    "positive" only clips negative values.
 
-    >>> gini(xr.DataArray([1, 1, 1, 1.01], dims="layer")).gini.round(3).values
-    array([0.75 , 0.002])
+    Args:
+        restoration: A restoration's dataset, a store that holds it, or its `aie`; or any array with a `layer`
+            dimension.
+
+    Returns:
+        A dataset with `gini` by model, module and `scaling`, and `peak_layer`, where the AIE is largest.
+
+    Examples:
+        >>> import xarray as xr
+        >>> tr.analysis.gini(xr.DataArray([1, 1, 1, 1.01], dims="layer")).gini.round(3).values
+        array([0.75 , 0.002])
     """
     if isinstance(restoration, xr.DataArray):
         if "layer" not in restoration.dims:

@@ -18,30 +18,31 @@ def _listed(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _experiments(own: xr.Dataset, finding: str) -> list[str]:
-    return list(own.experiment.values[((own.finding == finding) & (own.n_facts > 0)).values])
+def _experiments(summary: xr.Dataset, finding: str) -> list[str]:
+    return list(summary.experiment.values[((summary.finding == finding) & (summary.n_facts > 0)).values])
 
 
-def _lack(own: xr.Dataset) -> str:
-    if not own.n_facts.any():
+def _lack(summary: xr.Dataset) -> str:
+    if not summary.n_facts.any():
         return "there are no measurements to go by, as when a corpus lacks the subjects or models share no fact"
-    return f"it takes at least {FEWEST_FACTS} facts to say" if own.n_facts.max() < FEWEST_FACTS else ""
+    return f"it takes at least {FEWEST_FACTS} facts to say" if summary.n_facts.max() < FEWEST_FACTS else ""
 
 
-def _about_model(own: xr.Dataset) -> str:
-    name, verdict, unclear = own.model.item(), own.verdict.item(), _experiments(own, "unclear")
+def _about_model(summary: xr.Dataset) -> str:
+    name, verdict, unclear = summary.model.item(), summary.verdict.item(), _experiments(summary, "unclear")
     if verdict != "unclear":
         doubt = f" ({_listed(unclear)} can't tell)" if unclear else ""
-        return (
-            f"{name} recalls early mostly through {_THROUGH[verdict]}, by {_listed(_experiments(own, verdict))}{doubt}."
-        )
-    sides = [f"{_listed(found)} for {words}" for side, words in _THROUGH.items() if (found := _experiments(own, side))]
+        evidence = _listed(_experiments(summary, verdict))
+        return f"{name} recalls early mostly through {_THROUGH[verdict]}, by {evidence}{doubt}."
+    sides = [
+        f"{_listed(found)} for {words}" for side, words in _THROUGH.items() if (found := _experiments(summary, side))
+    ]
     if len(sides) == 2:
         reason = f"the experiments disagree, with {sides[0]} but {sides[1]}"
     elif sides:
         reason = f"there is only {sides[0]}, and {_listed(unclear)} can't tell"
     else:
-        reason = _lack(own) or "no experiment tells attention from the MLPs"
+        reason = _lack(summary) or "no experiment tells attention from the MLPs"
     return f"{name} is unclear: {reason}."
 
 
@@ -56,7 +57,7 @@ def _about_pairs(pairs: xr.Dataset) -> str:
     if counts["alike"] == total:
         return f"These models recall facts in much the same way: attention's shares are within {ALIKE_POINTS} points."
     findings = pairs.finding.transpose("pair", "experiment").values
-    disputed = sum(len(set(own) - {"unclear"}) > 1 for own in findings)
+    disputed = sum(len(set(found) - {"unclear"}) > 1 for found in findings)
     reason = _lack(pairs) or "the intervals are too wide"
     if disputed:
         reason = "the experiments disagree" + f" about {disputed} of the {total} pairs" * (total > 1)
@@ -69,7 +70,18 @@ def _with_models(effects: xr.DataArray) -> xr.DataArray:
 
 
 def verdicts(effects: xr.DataArray | Results) -> list[str]:
-    """From `early_effects`: whether the models are alike, if there are several; a sentence on each; any cautions."""
+    """Through which module each model recalls facts early, in plain words.
+
+    Args:
+        effects: What `early_effects` returns, or a store to take the early effects from.
+
+    Returns:
+        Sentences: whether the models are alike, if there are several; then one on each model; then any cautions.
+
+    Examples:
+        >>> tr.analysis.verdicts(store["severing"])[0].startswith("distilbert/distilgpt2")
+        True
+    """
     effects = _with_models(effects_of(effects))
     if "choice" in effects.dims:
         raise TraceError(
@@ -78,7 +90,12 @@ def verdicts(effects: xr.DataArray | Results) -> list[str]:
     shares = recall_shares(effects)
     answer = [_about_pairs(share_differences(effects))] if effects.sizes["model"] > 1 else []
     about_each = [_about_model(shares.sel(model=model)) for model in shares.model.values]
-    return [*answer, *about_each, *effects.attrs.get("cautions", ())]
+    return [
+        *answer,
+        *about_each,
+        *(f"{measure}." for measure in effects.attrs.get("measures", ())),
+        *effects.attrs.get("cautions", ()),
+    ]
 
 
 def _by_choice(subject: str, summary: xr.Dataset, findings: list[str]) -> str:
@@ -87,22 +104,34 @@ def _by_choice(subject: str, summary: xr.Dataset, findings: list[str]) -> str:
         groups.setdefault(finding if summary.n_facts.sel(choice=choice).any() else "not tested", []).append(choice)
     if len(groups) == 1:
         return f"{subject}: {next(iter(groups))} under every choice."
-    return f"{subject}: {'; '.join(finding + ' (' + ', '.join(own) + ')' for finding, own in groups.items())}."
+    return f"{subject}: {'; '.join(finding + ' (' + ', '.join(choices) + ')' for finding, choices in groups.items())}."
 
 
 def robustness(varied: xr.DataArray | Results) -> list[str]:
-    """From `varied_effects`: which choices the verdicts survive. The models together come first, then each."""
+    """Which choices of method each verdict survives, in plain words.
+
+    Args:
+        varied: What `varied_effects` returns, or a store with runs of `tr.variations`.
+
+    Returns:
+        Sentences: one on the models together, if there are several, and then one on each model.
+
+    Examples:
+        >>> varied = tr.run(model, tr.variations(facts, tr.Noise(samples=1))[0], facts[:2])
+        >>> "not tested" in tr.analysis.robustness(varied)[0]
+        True
+    """
     varied, sentences = _with_models(effects_of(varied, varied=True)), []
     if varied.sizes["model"] > 1:
         pairs = share_differences(varied)
         findings = [
-            "some differ" if {"more", "less"} & set(own) else "alike" if set(own) == {"alike"} else "unclear"
-            for own in pairs.verdict.transpose("choice", "pair").values
+            "some differ" if {"more", "less"} & set(found) else "alike" if set(found) == {"alike"} else "unclear"
+            for found in pairs.verdict.transpose("choice", "pair").values
         ]
         sentences.append(_by_choice("The models together", pairs, findings))
     shares = recall_shares(varied)
     for model in shares.model.values:
-        own = shares.sel(model=model)
-        findings = [f"through {_THROUGH[side]}" if side in _THROUGH else side for side in own.verdict.values]
-        sentences.append(_by_choice(model, own, findings))
+        summary = shares.sel(model=model)
+        findings = [f"through {_THROUGH[side]}" if side in _THROUGH else side for side in summary.verdict.values]
+        sentences.append(_by_choice(model, summary, findings))
     return sentences

@@ -67,7 +67,19 @@ def embed(words: Sequence[str]) -> np.ndarray:
 
 
 def similarity(a: str, b: str) -> float:
-    """The cosine similarity that the objects rate compares with its threshold."""
+    """How alike two words are, by the measure that the objects rate compares with its threshold.
+
+    Args:
+        a: A word.
+        b: Another word.
+
+    Returns:
+        The cosine similarity of the words' embeddings, from -1 to 1.
+
+    Examples:
+        >>> tr.analysis.similarity("bike", "bicycle") > 0.7
+        True
+    """
     if not isinstance(a, str) or not isinstance(b, str):
         raise TraceError("This compares two words: write similarity('bike', 'bicycle').")
     first, second = embed([a, b])

@@ -11,6 +11,7 @@ import trace_remote as tr
 from trace_remote.cli.console import duration, out, say
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from pathlib import Path
 
     import pandas as pd
@@ -22,22 +23,30 @@ COLOURS = {"hidden": "magenta", "attn": "dark_orange", "mlp": "dodger_blue2"}
 
 def show_study(model: str, study: tr.Study) -> None:
     summary = f"  {model}: {len(study.facts)} known facts, {len(study.facts.skipped)} skipped on the way"
-    noisy = next((name for name in ("restoration", "severing") if name in study.results), None)
-    if noisy and study.finished and (weak := int(tr.analysis.weakly_corrupted(study.results[noisy]).sum())):
-        summary += f"; in {weak}, noise barely lowers p(object)"
+    name = next((name for name in ("restoration", "severing", "head_restoration") if name in study.results), None)
+    if name and study.finished:
+        results = study.results[name]
+        measure = tr.analysis.measure_of(results)
+        if measure.tells_weakness and (weak := int(tr.analysis.weakly_corrupted(results).sum())):
+            summary += f"; in {weak}, {measure.corrupter} barely lowers p(object)"
+        if missing := int((~tr.analysis.is_measured(results)).sum()):
+            summary += f"; {missing} are NaN, for want of a subject to swap in or of a rival object"
     say(summary)
 
 
 def show_trace(results: xr.Dataset) -> None:
     """One fact's indirect effects: a map of tokens by layers for each module."""
     fact = results.isel(model=0, prompt=0)
-    effect = tr.analysis.effects(fact).indirect
+    fact = fact.isel(position=slice(int(fact.n_tokens)))
+    measure, effect = tr.analysis.measure_of(fact), tr.analysis.effects(fact).indirect
+    if not tr.analysis.is_measured(fact):
+        raise tr.TraceError("This fact has no other subject to swap in, or no rival object: trace it with noise.")
+    clean, corrupted = (float(measure.read(fact, run)) for run in ("clean", "corrupted"))
     out.print(f"{fact.text.item()} → {fact.object.item()}", style="bold", soft_wrap=True)
-    out.print(
-        f"p(object): {float(fact.p_clean):.3g} clean, {float(fact.p_corrupted):.3g} with the subject (*) corrupted"
-    )
-    if tr.analysis.weakly_corrupted(fact):
-        out.print("The noise barely lowers p(object), so there is little to restore.", style="yellow")
+    how = "corrupted" if measure.corruption == "noise" else "swapped"
+    out.print(f"{measure.quantity}: {clean:.3g} clean, {corrupted:.3g} with the subject (*) {how}")
+    if measure.tells_weakness and tr.analysis.weakly_corrupted(fact):
+        out.print("The corruption barely lowers p(object), so there is little to trace.", style="yellow")
     labels = [
         repr(token)[1:-1] + "*" * int(fact.subject_start <= position < fact.subject_end)
         for position, token in enumerate(fact.tokens.values)
@@ -61,7 +70,8 @@ def show_trace(results: xr.Dataset) -> None:
             f"\n{module}: up to {values.max():+.3g}, at {labels[position].strip()!r} in layer {layer}", style="bold"
         )
         out.print(grid)
-    out.print(f"\nIndirect effect, from none to each map's largest: {SHADES[1:]}  (- is negative)", style="dim")
+    kind = f": {measure.axis_label.lower()}" if measure.unit == "nats" else ": fall in p(object)" * (measure.sign < 0)
+    out.print(f"\nIndirect effect{kind}, from none to each map's largest: {SHADES[1:]}  (- is negative)", style="dim")
 
 
 def show_runs(store: tr.Store) -> None:
@@ -76,7 +86,7 @@ def show_runs(store: tr.Store) -> None:
     show_rows(rows)
 
 
-def show_rows(rows: list[list[str]], across: bool = False) -> None:
+def show_rows(rows: Sequence[Sequence[str]], across: bool = False) -> None:
     """A table whose first row is its header; `across` turns its rows into columns."""
     header, *body = zip(*rows, strict=True) if across else rows
     table = Table(box=None)
@@ -89,7 +99,7 @@ def show_rows(rows: list[list[str]], across: bool = False) -> None:
     out.print(table)
 
 
-def show_edit(edit: tr.Edit, path: Path) -> None:
+def show_edit(edit: tr.Edit, file: Path) -> None:
     (step,), count = edit.history, len(edit.requests)
     probed = [request for request in edit.requests if request.get("probes")]
     probes = [probe for request in probed if not request["failed"] for probe in request["probes"]]
@@ -106,7 +116,7 @@ def show_edit(edit: tr.Edit, path: Path) -> None:
             if probed
             else "not probed",
             "perplexity": f"{step['damage']:.3f} times the unedited model's, on neutral text",
-            "file": f"{path} ({path.stat().st_size / 1000:,.0f} kB)",
+            "file": f"{file} ({file.stat().st_size / 1000:,.0f} kB)",
         }
     )
 

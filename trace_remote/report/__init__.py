@@ -12,6 +12,7 @@ from trace_remote.report.comparison import (
 from trace_remote.report.figures import (
     drop_rate_table,
     edit_score_bars,
+    fact_maps,
     gini_bars,
     objects_rate_curves,
     restoration_maps,
@@ -26,6 +27,7 @@ __all__ = [
     "edge_curves",
     "edit_score_bars",
     "edit_score_rows",
+    "fact_maps",
     "gini_bars",
     "head_map",
     "objects_rate_curves",

@@ -4,194 +4,251 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from contextlib import contextmanager
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from trace_remote.analysis.inputs import MEASURED, Results, dataset_of
+from trace_remote.analysis.inputs import CORRUPTED, MEASURED, Results, dataset_of
 from trace_remote.analysis.intervals import each_model
-from trace_remote.report import inputs
-from trace_remote.report.figures import COLOURS, ROLE_NAMES, new_figure, own_layers
+from trace_remote.analysis.measure import measure_of
+from trace_remote.errors import TraceError
+from trace_remote.report import inputs, marks
+from trace_remote.report.canvas import COLUMN, PAGE, Ax, Canvas, canvas
+from trace_remote.report.marks import COLOURS, ROLE_NAMES
 from trace_remote.report.tables import NAMES
 
 EXPERIMENT_STYLES = {"restoration": ("#000000", "o"), "severing": ("#009e73", "s"), "knockout": ("#cc79a7", "^")}
 _CORRUPTION_COLOURS = ("#000000", "#009e73", "#cc79a7", "#e69f00")
-COLUMNS = 3
+_LINES = {"none": ":", "attn": "--", "mlp": "-"}
 _ENDS = ([0, 0.5, 1], ["0", "0.5", "1"])
 
 
-def _depth(own: xr.Dataset) -> np.ndarray:
-    return (own.layer.values + 0.5) / own.sizes["layer"]
-
-
-def _short(model: str) -> str:
-    base, plus, edits = model.partition(" + ")
-    return base.rpartition("/")[2] + plus + edits
-
-
-def _names(result: xr.Dataset) -> list[str]:
-    short = [_short(model) for model in result.model.values]
-    return short if len(set(short)) == len(short) else list(result.model.values)
-
-
-def _grid(title: str, shape: tuple[int, int], row_height: float, top: float, **margins: float) -> tuple[Figure, Any]:
-    """With fixed margins, since fitting dozens of panels takes many seconds. Heights are in inches."""
-    height = top + 0.2 + row_height * shape[0]
-    figure = new_figure(title, height, fitted=False)
-    margins |= {"top": 1 - top / height, "bottom": 0.5 / height, "hspace": 0.45 / (row_height - 0.45), "wspace": 0.08}
-    return figure, figure.subplots(*shape, squeeze=False, gridspec_kw=margins)
-
-
-def _share_axis(axes: Axes, rows: list[str], shares: xr.Dataset, dim: str) -> None:
+def _share_axis(axes: Axes, rows: list[str], shares: xr.Dataset) -> None:
     experiments = shares.experiment.values
-    for offset, experiment in zip(np.linspace(-0.3, 0.3, len(experiments) + 2)[1:-1], experiments, strict=True):
-        own, (colour, marker) = shares.sel(experiment=experiment), EXPERIMENT_STYLES[experiment]
-        heights = np.arange(shares.sizes[dim]) + 1.5 * offset
-        axes.hlines(heights, own.low, own.high, color=colour, linewidth=1.2)
-        axes.plot(own.attn_share, heights, marker, color=colour, markersize=5, label=experiment.capitalize())
+    for offset, experiment in zip(np.linspace(-0.45, 0.45, len(experiments) + 2)[1:-1], experiments, strict=True):
+        shown, (colour, marker) = shares.sel(experiment=experiment), EXPERIMENT_STYLES[experiment]
+        heights = np.arange(len(rows)) + offset
+        axes.hlines(heights, shown.low, shown.high, color=colour, linewidth=0.9)
+        axes.plot(shown.attn_share, heights, marker, color=colour, markersize=3, label=experiment.capitalize())
     for start, module in ((-3, "mlp"), (50, "attn")):
         axes.axvspan(start, start + 53, color=COLOURS[module], alpha=0.07, linewidth=0)
-    axes.set(xlim=(-3, 103), ylim=(shares.sizes[dim] - 0.5, -0.5), xticks=[0, 25, 50, 75, 100])
-    axes.set_yticks(range(len(rows)), rows, parse_math=False)
-    axes.spines[["top", "right"]].set_visible(False)
+    axes.set(xlim=(-3, 103), xticks=[0, 50, 100])
+    marks.label_rows(axes, rows)
 
 
-def share_intervals(shares: Results | xr.DataArray) -> Figure:
-    """`analysis.recall_shares` of every model and experiment."""
+def share_intervals(shares: Results | xr.DataArray, *, ax: Ax = None) -> Figure:
+    """Attention's share of early recall in every model and experiment, with its 95% interval.
+
+    Args:
+        shares: What `analysis.recall_shares` returns, or early effects or a store to take it from.
+        ax: An Axes to draw on, in the place of a new figure.
+
+    Returns:
+        The matplotlib figure.
+
+    Examples:
+        >>> tr.report.share_intervals(store["severing"]).savefig("shares.pdf")
+    """
     shares = inputs.SHARES.of_all(shares)
-    figure = new_figure(
-        "Attention's share of early recall at the last subject token", 1.3 + 0.5 * shares.sizes["model"]
-    )
-    axes = figure.subplots()
-    _share_axis(axes, _names(shares), shares, "model")
-    axes.set_xlabel(
-        "← all through the MLPs          Attention's share (%), with 95% interval          all through attention →"
-    )
-    figure.legend(loc="outside right center", frameon=False)
-    return figure
+    names = marks.short_names(shares.model.values, 22)
+    title = "Attention's share of early recall at the last subject token, with 95% intervals"
+    title += "".join(f". {sentence}" for sentence in shares.attrs.get("measures", ()))
+    with canvas(ax, title, (COLUMN, 0.85 + marks.row_height(names, 0.3) * len(names))) as sheet:
+        _share_axis(sheet.panels[0], names, shares)
+        sheet.panels[0].set_xlabel("Attention's share (%)\n← all MLPs      all attention →")
+        sheet.legend()
+    return sheet.figure
 
 
-def _panels(title: str, result: xr.Dataset, row_height: float, left: float) -> tuple[Figure, list[Axes]]:
+@contextmanager
+def _panels(ax: Ax, title: str, models: list[str], labels: tuple[str, str], left: float = 0.7) -> Iterator[Canvas]:
     """A panel for each model."""
-    count = result.sizes["model"]
-    columns = min(COLUMNS, count)
-    figure, grid = _grid(title, (-(-count // columns), columns), row_height, 0.65, left=left, right=0.84)
-    for spare in grid.flat[count:]:
-        spare.remove()
-    for index, (axes, name) in enumerate(zip(grid.flat, _names(result), strict=False)):
-        axes.set_title(name, fontsize=10, parse_math=False)
-        axes.tick_params(labelleft=index % columns == 0, labelsize=9)
-        axes.spines[["top", "right"]].set_visible(False)
-    return figure, list(grid.flat[:count])
+    count = len(models)
+    columns, width = min(count, 3 if count <= 9 else 4), PAGE if count > 1 else COLUMN
+    names = marks.short_names(models, int(15 * (width - left) / columns))
+    top, rows = marks.row_height(names, 0) + 0.06, -(-count // columns)
+    height = rows * (top + min(1.75, 7.9 / min(rows, 5) - top)) + 0.4
+    with canvas(ax, title, (width, height), count, columns=columns, margins=(left, top, 0.55, top + 0.15)) as sheet:
+        yield sheet
+        for index, (axes, name) in enumerate(zip(sheet.panels, names, strict=True)):
+            is_left, is_low = index % columns == 0 or not sheet.is_new, index >= count - columns or not sheet.is_new
+            axes.set_title(name, parse_math=False)
+            axes.set(xlabel=labels[0] * is_low, ylabel=labels[1] * is_left)
+            axes.tick_params(labelleft=is_left)
+        sheet.legend()
 
 
-def _finish(figure: Figure, panels: list[Axes], xlabel: str, ylabel: str = "") -> Figure:
-    for axes in panels[-COLUMNS:]:
-        axes.set_xlabel(xlabel, fontsize=9)
-    for axes in panels[::COLUMNS]:
-        axes.set_ylabel(ylabel, fontsize=9)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="center right", frameon=False, fontsize=9)
-    return figure
+def robustness_panel(shares: Results | xr.DataArray, *, ax: Ax = None) -> Figure:
+    """Attention's share of early recall in every model, under each choice of method.
 
+    Args:
+        shares: `analysis.recall_shares` of `analysis.varied_effects`, or a store with runs of `tr.variations`.
+        ax: One Axes for each model to draw on, in the place of a new figure.
 
-def robustness_panel(shares: Results | xr.DataArray) -> Figure:
-    """`analysis.recall_shares` of `analysis.varied_effects`: each model under each choice of method."""
+    Returns:
+        The matplotlib figure.
+
+    Examples:
+        >>> varied = tr.run(model, tr.variations(facts, tr.Noise(samples=1))[0], facts[:2])
+        >>> tr.report.robustness_panel(varied).savefig("robustness.pdf")
+    """
     shares = inputs.VARIED_SHARES.of_all(shares)
-    figure, panels = _panels("Attention's share of early recall, under other choices", shares, 2.6, 0.13)
-    for axes, model in zip(panels, shares.model.values, strict=True):
-        _share_axis(axes, list(shares.choice.values), shares.sel(model=model), "choice")
-    return _finish(figure, panels, "Attention's share (%)")
+    title, models = "Attention's share of early recall, under other choices", list(shares.model.values)
+    with _panels(ax, title, models, ("Attention's share (%)", ""), left=1.05) as sheet:
+        for axes, model in zip(sheet.panels, models, strict=True):
+            _share_axis(axes, list(shares.choice.values), shares.sel(model=model))
+    return sheet.figure
 
 
-def total_effects(corruptions: Results) -> Figure:
-    """Each fact's p(object), clean and corrupted, from restorations or severings by their corruption's name."""
+def total_effects(corruptions: Results, *, ax: Ax = None) -> Figure:
+    """Each fact's corrupted score against its clean one, which shows the facts that corruption barely touches.
+
+    Args:
+        corruptions: A restoration, a severing or a store. To compare corruptions, give several with one score under
+            names of your choice, as in `{"Noise": noisy, "Swap": swapped}`.
+        ax: One Axes for each model to draw on, in the place of a new figure.
+
+    Returns:
+        The matplotlib figure.
+
+    Examples:
+        >>> tr.report.total_effects(store).savefig("totals.pdf")
+    """
     is_named = isinstance(corruptions, Mapping) and not isinstance(corruptions, xr.Dataset)
-    named = corruptions if is_named and corruptions and not corruptions.keys() & MEASURED else {"Noise": corruptions}
-    by_model: dict[str, dict[str, xr.Dataset]] = {}
+    named = corruptions if is_named and corruptions and not corruptions.keys() & MEASURED else {"": corruptions}
+    points: dict[str, dict[str, list[np.ndarray]]] = {}
+    quantities = set()
     for name, given in named.items():
-        for own in each_model(inputs.with_models(dataset_of(given, "restoration", "severing", variable="p_corrupted"))):
-            by_model.setdefault(own.model.item(), {})[str(name)] = own
+        dataset = inputs.with_models(dataset_of(given, "restoration", "severing", variables=CORRUPTED))
+        measure = measure_of(dataset)
+        quantities.add(measure.quantity + " (nats)" * (measure.unit == "nats"))
+        for results in each_model(dataset):
+            scores = [measure.read(results, run).values for run in ("clean", "corrupted")]
+            points.setdefault(results.model.item(), {})[str(name) or measure.corrupter.capitalize()] = scores
+    if len(quantities) > 1:
+        raise TraceError(f"These results have different scores ({', '.join(sorted(quantities))}): draw each alone.")
+    series = list(dict.fromkeys(name for by_name in points.values() for name in by_name))
+    values = np.nan_to_num(np.hstack([0, *(np.ravel(xy) for by_name in points.values() for xy in by_name.values())]))
+    ends = (0, 1) if measure.score == "probability" else (values.min(), values.max())
     title = "Each fact's total effect: near the diagonal, corruption did not bite"
-    figure, panels = _panels(title, xr.Dataset(coords={"model": list(by_model)}), 2.4, 0.07)
-    for axes, measured in zip(panels, by_model.values(), strict=True):
-        axes.plot([0, 1], [0, 1], color=COLOURS["none"], linewidth=0.8)
-        for index, (name, marker) in enumerate(zip(map(str, named), itertools.cycle("os^Dv"))):
-            if name in measured:
-                own, colour = measured[name], _CORRUPTION_COLOURS[index % len(_CORRUPTION_COLOURS)]
-                axes.plot(own.p_clean, own.p_corrupted, marker, color=colour, markersize=3, alpha=0.6, label=name)
-        axes.set(xlim=(0, 1), ylim=(-0.02, 1), xticks=_ENDS[0], xticklabels=_ENDS[1], yticks=[0, 0.5, 1])
-    return _finish(figure, panels, "p(object), clean", "Corrupted")
+    with _panels(ax, title, list(points), (f"Clean {quantities.pop()}", "Corrupted")) as sheet:
+        for axes, by_name in zip(sheet.panels, points.values(), strict=True):
+            axes.plot(ends, ends, color=COLOURS["none"], linewidth=0.8)
+            for name, marker, colour in zip(series, itertools.cycle("os^Dv"), itertools.cycle(_CORRUPTION_COLOURS)):
+                axes.plot(*by_name.get(name, ([], [])), marker, color=colour, markersize=2, alpha=0.6, label=name)
+    return sheet.figure
 
 
-def restoration_grid(aie: Results) -> Figure:
-    """Heat maps of `analysis.aie`: a row for each model, and one scale for each module."""
+def restoration_grid(aie: Results, *, ax: Ax = None) -> Figure:
+    """Heat maps of every model's AIE: token roles by relative depth, with one scale for each module.
+
+    Args:
+        aie: What `analysis.aie` returns, or a restoration or a store to take it from.
+        ax: A row of Axes for each model, with a column for each module, to draw on, in the place of a new figure.
+
+    Returns:
+        The matplotlib figure.
+
+    Examples:
+        >>> tr.report.restoration_grid(store).savefig("aie.pdf")
+    """
     aie = inputs.AIE.of_all(aie).dropna("role", how="all", subset=["aie"])
-    roles, count = [ROLE_NAMES[role] for role in aie.role.values], aie.sizes["model"]
-    figure, grid = _grid(
-        "Average indirect effect", (count, aie.sizes["module"]), 0.7 + 0.17 * len(roles), 1.25, left=0.16, right=0.98
+    measure, roles = measure_of(aie), [ROLE_NAMES[role] for role in aie.role.values]
+    count, modules, height = (
+        aie.sizes["model"],
+        aie.sizes["module"],
+        max(2, len(roles)) * (0.13 if aie.sizes["model"] <= 7 else 0.1),
     )
-    inch = 1 / figure.get_figheight()
-    for column, module in enumerate(aie.module.values):
-        values = 100 * aie.aie.sel(module=module)
-        limit = float(abs(values).max()) or 1
-        for row, (axes, name) in enumerate(zip(grid[:, column], _names(aie), strict=True)):
-            own = values.isel(model=row).dropna("layer", how="all").transpose("role", "layer")
-            extent = (0, 1, len(roles) - 0.5, -0.5)
-            image = axes.imshow(
-                own, cmap="PuOr", vmin=-limit, vmax=limit, aspect="auto", interpolation="none", extent=extent
-            )
-            axes.set_yticks(*((range(len(roles)), roles) if column == 0 else ([], [])), fontsize=8)
-            axes.set_xticks(*(_ENDS if row == count - 1 else ([], [])), fontsize=9)
-            if column == 0:
-                axes.set_title(
-                    f"{name}, {int(aie.n_facts.isel(model=row).max())} facts", loc="left", fontsize=10, parse_math=False
-                )
-        axes.set_xlabel("Relative depth", fontsize=9)
-        box = axes.get_position()
-        scale = figure.colorbar(
-            image, cax=figure.add_axes((box.x0, 1 - 0.65 * inch, box.width, 0.08 * inch)), orientation="horizontal"
+    abreast = min(3, -(-count // int(7.95 / (height + 0.18))))  # as many models in a row as it takes to fit a page
+    columns, rows = abreast * modules, -(-count // abreast)
+    titles = [
+        f"{name}, {facts} facts"
+        for name, facts in zip(
+            marks.short_names(aie.model.values, 999), aie.n_facts.max("role").values.astype(int), strict=True
         )
-        scale.ax.set_title(f"{NAMES[module]} (points)", fontsize=10, pad=3)
-        scale.ax.set_xlim(min(0, float(values.min())), limit)
-        scale.ax.tick_params(labelsize=8)
-    return figure
+    ]
+    title = f"Average indirect effect of {measure.patching} a state{marks.corrupted_by(measure)}. {measure.axis_label}"
+    size, margins = (PAGE, 0.72 + rows * (height + 0.18)), (1.35, 0.56, 0.34, 0.18)
+    with canvas(ax, title, size, count * modules, columns=columns, margins=margins) as sheet:
+        columns = columns if sheet.is_new else modules
+        for index, axes in enumerate(sheet.panels):
+            model, module = divmod(index, modules)
+            values = measure.scale * aie.aie.isel(module=module)
+            shown = values.isel(model=model)
+            shown = shown.dropna("layer", how="all") if shown.count() else shown
+            image = marks.heat_map(axes, shown, values, extent=(0, 1, len(roles) - 0.5, -0.5))
+            marks.label_rows(axes, roles, shown=index % columns == 0)
+            is_low = index >= len(sheet.panels) - columns
+            axes.set_xticks(*(_ENDS if is_low else ([], [])))
+            axes.set_xlabel("Relative depth" * is_low)
+            if module == 0:
+                axes.set_title(titles[model], loc="left", y=1, parse_math=False)
+            if index < columns and sheet.is_new:
+                above = axes.inset_axes((0, 1 + 0.33 / height, 1, 0.05 / height))
+                marks.colour_bar(image, values, cax=above, orientation="horizontal").set_title(
+                    NAMES[values.module.item()]
+                )
+            elif is_low and not sheet.is_new:
+                bar = marks.colour_bar(image, values, ax=sheet.panels[module::modules], location="bottom")
+                bar.set_xlabel(f"{NAMES[values.module.item()]}\n{measure.axis_label}")
+    return sheet.figure
 
 
-def _curves(title: str, result: xr.Dataset, variable: str) -> tuple[Figure, Iterator[tuple[Axes, xr.Dataset]]]:
-    figure, panels = _panels(title, result, 2.0, 0.07)
+def _curves(sheet: Canvas, result: xr.Dataset, variable: str, dim: str, label: str) -> None:
+    """In each model's panel, a curve for each label of `dim`."""
     values = result[[variable, "low", "high"]].to_dataarray()
     low, high = min(0, float(values.min())), float(values.max())
-    for axes in panels:
+    for axes, model in zip(sheet.panels, result.model.values, strict=True):
+        curves = result.sel(model=model).dropna("layer", how="all", subset=[variable])
+        depth = (curves.layer.values + 0.5) / max(1, curves.sizes["layer"])
+        for name in curves[dim].values:
+            line = {"linestyle": _LINES[name], "label": f"{NAMES.get(name, 'Nothing')} {label}"}
+            marks.band(axes, depth, curves.sel({dim: name}), variable, COLOURS[name], **line)
         axes.set(xlim=(0, 1), xticks=_ENDS[0], xticklabels=_ENDS[1], ylim=(low, high + 0.05 * (high - low) or 1))
-    models = (own_layers(result.sel(model=model), variable) for model in result.model.values)
-    return figure, zip(panels, models, strict=True)
 
 
-def _band(axes: Axes, curve: xr.Dataset, variable: str, module: str, label: str) -> None:
-    line = {"none": ":", "attn": "--", "mlp": "-"}[module]
-    axes.plot(_depth(curve), curve[variable], line, color=COLOURS[module], label=label)
-    axes.fill_between(_depth(curve), curve.low, curve.high, color=COLOURS[module], alpha=0.15, linewidth=0)
+def severing_grid(severed: Results, *, ax: Ax = None) -> Figure:
+    """Curves of every model's AIE by relative depth, with nothing, attention or the MLP severed.
+
+    Args:
+        severed: What `analysis.severed_aie` returns, or a severing or a store to take it from.
+        ax: One Axes for each model to draw on, in the place of a new figure.
+
+    Returns:
+        The matplotlib figure.
+
+    Examples:
+        >>> tr.report.severing_grid(store).savefig("severing.pdf")
+    """
+    severed = inputs.SEVERED.of_all(severed)
+    measure = measure_of(severed)
+    title = f"{measure.patching.capitalize()} the last subject token with a module severed{marks.corrupted_by(measure)}"
+    labels = (f"{measure.patched.capitalize()} layer (relative)", measure.axis_label.replace(" (", "\n("))
+    with _panels(ax, title, list(severed.model.values), labels) as sheet:
+        _curves(sheet, measure.scale * severed, "aie", "severed", "severed")
+    return sheet.figure
 
 
-def severing_grid(severed: Results) -> Figure:
-    """Curves of `analysis.severed_aie` for every model."""
-    figure, panels = _curves(
-        "Restoring the last subject token with a module severed", 100 * inputs.SEVERED.of_all(severed), "aie"
-    )
-    for axes, own in panels:
-        for name in own.severed.values:
-            _band(axes, own.sel(severed=name), "aie", name, f"{NAMES.get(name, 'Nothing')} severed")
-    return _finish(figure, figure.axes, "Relative depth of the restored state", "AIE (points)")
+def objects_rate_grid(rates: Results, *, ax: Ax = None) -> Figure:
+    """Curves of every model's objects rate, by the relative depth of the first blocked layer.
 
+    Args:
+        rates: What `analysis.objects_rate` returns, or a knockout or a store to take it from.
+        ax: One Axes for each model to draw on, in the place of a new figure.
 
-def objects_rate_grid(rates: Results) -> Figure:
-    """Curves of `analysis.objects_rate` for every model."""
-    figure, panels = _curves("Objects rate under knockout", inputs.OBJECTS_RATE.of_all(rates), "objects_rate")
-    for axes, own in panels:
-        axes.axhline(float(own.objects_rate_clean), color=COLOURS["none"], linestyle=":", label="Nothing blocked")
-        for module in own.module.values:
-            _band(axes, own.sel(module=module), "objects_rate", module, f"{NAMES[module]} blocked")
-    return _finish(figure, figure.axes, "Relative depth of the first blocked layer", "Objects rate (%)")
+    Returns:
+        The matplotlib figure.
+
+    Examples:
+        >>> tr.report.objects_rate_grid(store).savefig("knockout.pdf")
+    """
+    rates = inputs.OBJECTS_RATE.of_all(rates)
+    labels = ("First blocked layer (relative)", "Objects rate (%)")
+    with _panels(ax, "Objects rate under knockout", list(rates.model.values), labels) as sheet:
+        for axes, clean in zip(sheet.panels, rates.objects_rate_clean.values, strict=True):
+            axes.axhline(clean, color=COLOURS["none"], linestyle=":", label="Nothing blocked")
+        _curves(sheet, rates, "objects_rate", "module", "blocked")
+    return sheet.figure

@@ -1,11 +1,11 @@
 // Draws one fact's heat maps. Users' text only ever goes into textContent.
 (() => {
   const element = (id) => document.getElementById(id);
-  const models = JSON.parse(element("traces").textContent);
+  const { models, quantity, unit, scale, sign } = JSON.parse(element("traces").textContent);
   const NAMES = { hidden: "Hidden state", attn: "Attention", mlp: "MLP" };
   const MISSING = -32768;
   const add = (parent, tag, text = "") => Object.assign(parent.appendChild(document.createElement(tag)), { textContent: text });
-  const percent = (p) => `${(100 * p).toFixed(2)}%`;
+  const shownScore = (score) => (scale * score).toFixed(2) + (unit === "points" ? "%" : ` ${unit}`);
   const visible = (token) => token.replace(/\n/g, "↵").replace(/^ +$/, "␣");
 
   function colour(share) {
@@ -17,7 +17,7 @@
     const { layers } = model, rows = fact.tokens.length;
     const limit = levels.reduce((most, level) => (level === MISSING ? most : Math.max(most, Math.abs(level))), 1);
     const column = add(element("maps"), "div");
-    add(column, "div", `${NAMES[module]}: up to ${(100 * limit * fact.step).toFixed(1)} points`);
+    add(column, "div", `${NAMES[module]}: up to ${(scale * limit * fact.step).toFixed(1)} ${unit}`);
     const canvas = Object.assign(add(column, "canvas"), { width: layers, height: rows });
     canvas.style.height = `${1.5 * rows}rem`;
     add(column, "div", `Layers 0 to ${layers - 1}`);
@@ -31,8 +31,8 @@
       const index = (offset, size, count) => Math.max(0, Math.min(count - 1, Math.floor((offset / size) * count)));
       const layer = index(event.clientX - box.left, box.width, layers), row = index(event.clientY - box.top, box.height, rows);
       const level = levels[row * layers + layer], effect = level * fact.step;
-      const value = level === MISSING ? "not measured"
-        : `restored to ${percent(fact.corrupted + effect)}, an effect of ${(100 * effect).toFixed(2)} points`;
+      const patched = sign > 0 ? `restored to ${shownScore(fact.corrupted + effect)}` : `corrupted to ${shownScore(fact.clean - effect)}`;
+      const value = level === MISSING ? "not measured" : `${patched}, an effect of ${(scale * effect).toFixed(2)} ${unit}`;
       element("cell").textContent = `${NAMES[module]} at “${visible(fact.tokens[row])}”, layer ${layer}: ${value}`;
     };
   }
@@ -41,7 +41,7 @@
     const model = models[element("model").selectedIndex], fact = model.facts[element("fact").selectedIndex];
     const levels = new Int16Array(Uint8Array.from(atob(fact.levels), (byte) => byte.charCodeAt(0)).buffer);
     const shown = model.facts.length < model.count ? ` ${model.facts.length} of this model's ${model.count} facts are shown.` : "";
-    element("total").textContent = `p(object) is ${percent(fact.clean)} clean and ${percent(fact.corrupted)} corrupted.${shown}`;
+    element("total").textContent = `${quantity} is ${shownScore(fact.clean)} clean and ${shownScore(fact.corrupted)} corrupted.${shown}`;
     element("cell").textContent = "Point at a cell to read it.";
     element("maps").replaceChildren();
     const labels = add(element("maps"), "div");

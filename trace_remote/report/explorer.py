@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from trace_remote.analysis.intervals import each_model
+from trace_remote.analysis.measure import is_measured, measure_of
 
 MOST_VALUES = 4_000_000
 """Over all models. Each takes under three bytes of the page."""
@@ -18,36 +19,29 @@ STEPS = 32_000
 MISSING = -32_768
 
 
-def explorer_data(restoration: xr.Dataset) -> list[dict[str, Any]]:
-    models = []
-    for own in each_model(restoration):
-        layers = int(own.n_layers)
-        sizes = (own.n_tokens.values * layers * own.sizes["module"]).cumsum()
+def explorer_data(restoration: xr.Dataset) -> dict[str, Any]:
+    models, measure = [], measure_of(restoration)
+    for results in each_model(restoration):
+        results, layers = results.isel(prompt=is_measured(results).values), int(results.n_layers)
+        sizes = (results.n_tokens.values * layers * results.sizes["module"]).cumsum()
         count = min(MOST_FACTS, max(1, int((sizes <= MOST_VALUES / restoration.sizes["model"]).sum())))
-        shown = own.isel(prompt=slice(count), layer=slice(layers)).transpose("prompt", "module", "position", "layer")
-        names = (
-            "text",
-            "object",
-            "tokens",
-            "n_tokens",
-            "subject_start",
-            "subject_end",
-            "p_clean",
-            "p_corrupted",
-            "p_restored",
+        shown = results.isel(prompt=slice(count), layer=slice(layers))
+        columns = [shown[name] for name in ("text", "object", "tokens", "n_tokens", "subject_start", "subject_end")]
+        columns += [measure.read(shown, "clean"), measure.read(shown, "corrupted"), measure.effect(shown)]
+        arrays = (
+            column.transpose("prompt", "module", "position", "layer", missing_dims="ignore").values
+            for column in columns
         )
-        facts = [_fact(*row) for row in zip(*(shown[name].values for name in names), strict=True)]
-        described = {"name": own.model.item(), "layers": layers, "count": own.sizes["prompt"]}
-        models.append(
-            described | {"modules": list(own.module.values), "facts": sorted(facts, key=lambda fact: fact["text"])}
-        )
-    return models
+        facts = sorted((_fact(*row) for row in zip(*arrays, strict=True)), key=lambda fact: fact["text"])
+        described = {"name": results.model.item(), "layers": layers, "count": results.sizes["prompt"]}
+        models.append(described | {"modules": list(results.module.values), "facts": facts})
+    return {"models": models, **{name: getattr(measure, name) for name in ("quantity", "unit", "scale", "sign")}}
 
 
 def _fact(
-    text: str, answer: str, tokens: Any, length: Any, start: Any, end: Any, clean: Any, corrupted: Any, restored: Any
+    text: str, answer: str, tokens: Any, length: Any, start: Any, end: Any, clean: Any, corrupted: Any, effects: Any
 ) -> dict[str, Any]:
-    effects = restored[:, : int(length)] - corrupted
+    effects = effects[:, : int(length)]
     step = float(np.nanmax(abs(effects))) / STEPS or 1.0
     levels = np.where(np.isnan(effects), MISSING, np.rint(effects / step)).astype("<i2")
     return {

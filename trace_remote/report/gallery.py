@@ -26,12 +26,17 @@ class Gallery:
         self.names.add(name.lower())
         png = self.folder / f"{name}.png"
         with replacing(png) as scratch:  # not in place, where it may be another user's
-            figure.savefig(scratch, dpi=130, format="png")
+            figure.savefig(scratch, format="png")
         figure.set_layout_engine("none")  # it has been fitted once
         # Publishers refuse Type 3 fonts.
         with matplotlib.rc_context({"pdf.fonttype": 42}), replacing(self.folder / f"{name}.pdf") as scratch:
             figure.savefig(scratch, format="pdf")
-        return {"name": name, "title": figure.get_suptitle(), "png": base64.b64encode(png.read_bytes()).decode()}
+        return {
+            "name": name,
+            "title": figure.get_suptitle(),
+            "inches": f"{figure.get_figwidth():g}",
+            "png": base64.b64encode(png.read_bytes()).decode(),
+        }
 
     def add_each(self, kind: str, draw: Callable[[xr.Dataset], Figure], result: xr.Dataset) -> list[dict[str, str]]:
         return [self.add(f"{kind}-{model}", draw(result.sel(model=model))) for model in result.model.values]

@@ -40,10 +40,13 @@ class Drawn:
             raise TraceError(f"This shows one {extra[0]} at a time: choose it with .sel({extra[0]}=...).")
         if empty := [dim for dim, size in given.sizes.items() if not size]:
             raise TraceError(f"There is no {empty[0]} to show: select at least one.")
+        if "layer" in self.dims and not given[self.variables[0]].count():
+            raise TraceError("There is nothing to show, since no fact here has a measurement: run other facts.")
         return given
 
     def of_one(self, given: Any) -> xr.Dataset:
-        return one_model(self.of_all(given))
+        """Without the layers that only deeper models have."""
+        return one_model(self.of_all(given)).dropna("layer", how="all", subset=self.variables[:1])
 
 
 def with_models(result: xr.Dataset) -> xr.Dataset:
@@ -59,6 +62,16 @@ def one_model(result: xr.Dataset) -> xr.Dataset:
     return result.isel(model=0, missing_dims="ignore")
 
 
+def one_fact(results: xr.Dataset) -> xr.Dataset:
+    """The first fact of one model's results, which must have been measured."""
+    if not analysis.is_measured(results).values[0]:
+        raise TraceError(
+            "This fact has no other subject to swap in, or no rival object: give tr.Swap or tr.LogitDifference a pool "
+            "of facts with its relation."
+        )
+    return results.isel(prompt=0).compute()
+
+
 def _varied_shares(given: Any) -> xr.Dataset:
     return analysis.recall_shares(given if isinstance(given, xr.DataArray) else analysis.varied_effects(given))
 
@@ -66,7 +79,7 @@ def _varied_shares(given: Any) -> xr.Dataset:
 _BOUNDS = ("low", "high")
 AIE = Drawn(analysis.aie, "aie(restoration)", ("aie", "n_facts"), ("module", "role", "layer"))
 GINI = Drawn(analysis.gini, "gini(restoration)", ("gini", "peak_layer"), ("module", "scaling"))
-SEVERED = Drawn(analysis.severed_aie, "severed_aie(severing)", ("aie", *_BOUNDS), ("severed", "layer"))
+SEVERED = Drawn(analysis.severed_aie, "severed_aie(severing)", ("aie", "n_facts", *_BOUNDS), ("severed", "layer"))
 DROP_RATE = Drawn(
     analysis.drop_rate, "drop_rate(restoration, severing)", ("drop_rate", "peak_layer", *_BOUNDS), ("module", "severed")
 )

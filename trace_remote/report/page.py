@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from trace_remote.analysis.inputs import MEASURED, Results, by_experiment, dataset_of, holds
+from trace_remote.analysis.inputs import MEASURED, Results, by_experiment, dataset_of, holds, is_result, settings_of
 from trace_remote.errors import TraceError
 from trace_remote.report.gallery import Gallery
-from trace_remote.report.sections import sections
+from trace_remote.report.sections import PATCHED, sections
 from trace_remote.store.sharing import make_folder, taking_turns
 from trace_remote.writing import replacing
+
+log = logging.getLogger(__name__)
+
+
+if TYPE_CHECKING:
+    _ConcretePath = Path
+else:
+    _ConcretePath = type(Path())  # Path itself can't be subclassed before Python 3.12
+
+
+class Page(_ConcretePath):
+    """The path of a report's page, which also holds what the page found."""
+
+    sentences: Sequence[str] = ()
+    edit_scores: Sequence[Sequence[str]] = ()
 
 
 def write(
@@ -26,29 +42,42 @@ def write(
     threshold: float = 0.7,
     say: Callable[[str], None] = lambda sentence: None,
     show_scores: Callable[[list[list[str]]], None] = lambda rows: None,
-) -> Path:
-    """Write `index.html`, which stands alone, and each figure as PNG and PDF. Returns the page's path.
+) -> Page:
+    """Write the report: `index.html`, which needs no other file, and each of its figures as PNG and PDF.
 
-    `results` is a store, an experiment's dataset, or a dict of datasets by their experiments' names. The other
-    arguments are those of `analysis.objects_rate`. `say` is given each sentence of the page's answer,
-    and `show_scores` the rows of its table of edits.
+    Args:
+        results: A store, an experiment's dataset, or a dict of datasets by their experiments' names.
+        folder: Where to write. It is made if it does not exist.
+        corpus: Paragraphs about the subjects and new objects, for the objects rate and for RS.
+        k: How many top words count in the objects rate.
+        threshold: The similarity at which a word counts as a match in the objects rate.
+
+    Returns:
+        The path of the page. It is a `pathlib.Path` with two more attributes: `sentences`, the answer with which the
+        page opens, and `edit_scores`, the rows of its table of edits. Each is empty if the page has none.
+
+    Examples:
+        >>> page = tr.report.write(store["severing"], "report")
+        >>> page.name, page.sentences[0].startswith("distilbert/distilgpt2")
+        ('index.html', True)
     """
     results = by_experiment(results)
     # With only some facts in view, an experiment may have none.
     datasets = {name: dataset for name in results if name != "patching" and (dataset := results.get(name)) is not None}
     if not datasets.keys() - {"selection"} and set(results) - {"selection", "patching"}:
         raise TraceError("None of the chosen facts is in the store: choose others.")
-    for name, dataset in datasets.items():
-        if name in MEASURED:
-            dataset_of(dataset, name, variable="objects_rate" if holds(dataset, "objects_rate") else "")
+    for name, dataset in list(datasets.items()):
+        if name in PATCHED and holds(dataset, "metadata") and settings_of(dataset).get("score") == "top_tokens":
+            log.warning("The report leaves out the %s, whose top tokens have no effects to draw.", name)
+            del datasets[name]
+        elif name in MEASURED:
+            dataset_of(dataset, name, variables=("objects_rate",) if holds(dataset, "objects_rate") else ())
         elif not holds(dataset, "n_tokens", "metadata"):
             raise TraceError(
                 f"{name!r} is no experiment's dataset: pass a store, or a dict like {{'restoration': ...}}."
             )
-        elif known := [
-            own for own, variable in MEASURED.items() if variable in dataset and own == dataset.attrs.get("experiment")
-        ]:
-            raise TraceError(f"The report finds a dataset by its experiment's name: write {known[0]!r} for {name!r}.")
+        elif (known := dataset.attrs.get("experiment")) in MEASURED and is_result(dataset, known):
+            raise TraceError(f"The report finds a dataset by its experiment's name: write {known!r} for {name!r}.")
         if "model" not in dataset.dims:
             raise TraceError("The report needs the model dimension: select with a list, as in .sel(model=[name]).")
     folder = Path(folder).expanduser()
@@ -59,13 +88,15 @@ def write(
         with taking_turns(folder / ".lock"):  # shards that end together each write it
             content = sections(datasets, Gallery(folder), corpus, k, threshold)
             environment = jinja2.Environment(loader=jinja2.PackageLoader("trace_remote.report", ""), autoescape=True)
-            page = folder / "index.html"
+            page = Page(folder, "index.html")
             with replacing(page) as scratch:
                 scratch.write_text(environment.get_template("page.html.jinja").render(content), encoding="utf-8")
     except OSError as error:
         raise TraceError(f"Can't write the report in {folder} ({error.strerror}): name another folder.") from error
-    for sentence in content.get("answer", {}).get("sentences", ()):
+    page.sentences = [*content.get("answer", {}).get("sentences", ()), *content["notes"]]
+    page.edit_scores = content.get("edits", {}).get("rows", [])
+    for sentence in page.sentences:
         say(sentence)
-    if "edits" in content:
+    if page.edit_scores:
         show_scores(content["edits"]["rows"])
     return page

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections import Counter
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import xarray as xr
 
 from trace_remote import analysis
+from trace_remote.analysis.inputs import CORRUPTED, is_result, settings_of
 from trace_remote.analysis.intervals import each_model
 from trace_remote.analysis.objects import NoCorpusError
 from trace_remote.analysis.restoration import WEAK_DROP
@@ -23,12 +23,16 @@ log = logging.getLogger(__name__)
 MOST_LISTED = 500
 MOST_EDITS = 100
 MOST_RELATIONS = 40
+PATCHED = ("restoration", "severing", "head_restoration")
+"""The experiments that have a choice of score, corruption and direction."""
 
 
 def sections(
     datasets: dict[str, xr.Dataset], gallery: Gallery, corpus: Any, k: int, threshold: float
 ) -> dict[str, Any]:
     content: dict[str, Any] = {"models": _describe_models(datasets), "weak_percent": round(100 * WEAK_DROP)}
+    datasets, content["notes"] = _with_measurements(datasets)
+    measures = content["measures"] = {name: analysis.measure_of(datasets[name]) for name in PATCHED if name in datasets}
     if "restoration" in datasets:
         aie = analysis.aie(datasets["restoration"])
         content["restoration"] = gallery.add_all(
@@ -41,7 +45,11 @@ def sections(
         content["severing"] = gallery.add_all(
             "severing", figures.severing_bars, comparison.severing_grid, analysis.severed_aie(severing)
         )
-        if "restoration" in datasets and (both := [model for model in severing.model.values if model in aie.model]):
+        if measures.get("restoration", measures["severing"]) != measures["severing"]:
+            content["notes"].append(
+                "There is no drop rate, since restoration and severing were measured in different ways."
+            )
+        elif "restoration" in datasets and (both := [model for model in severing.model.values if model in aie.model]):
             rates = analysis.drop_rate(aie, severing.sel(model=both))
             content["drop_rates"] = tables.drop_rate_rows(rates)
             content["drop_figure"] = gallery.add("drop-rate", figures.drop_rate_table(rates))
@@ -63,7 +71,7 @@ def sections(
         edges = analysis.edge_effects(datasets["edge_knockout"])
         content["edges"] = gallery.add_each("edges", attention.edge_curves, edges)
     if "lens" in datasets:
-        content["lens"] = [tables.subject_token_rows(own) for own in each_model(datasets["lens"])]
+        content["lens"] = [tables.subject_token_rows(results) for results in each_model(datasets["lens"])]
     if "evaluation" in datasets:
         content["edits"] = _edits_section(datasets["evaluation"], gallery, corpus)
     if "consistency" in datasets:
@@ -72,6 +80,19 @@ def sections(
         content["inconsistent"] = [["Model", "Prompt", "Answer", "Expected"]]
         content["inconsistent"] += answers[["model", "wording", "answer", "object"]].values[:MOST_LISTED].tolist()
     return content
+
+
+def _with_measurements(datasets: dict[str, xr.Dataset]) -> tuple[dict[str, xr.Dataset], list[str]]:
+    """Without the models that have no numbers to show; and a note on each."""
+    kept, notes = dict(datasets), []
+    for name in filter(datasets.__contains__, PATCHED):
+        has_any = analysis.is_measured(datasets[name]).any("prompt")
+        notes += [
+            f"The {name} of {model} is left out: none of its facts has another subject to swap in, or a rival object."
+            for model in has_any.model.values[~has_any.values]
+        ]
+        kept[name] = datasets[name].sel(model=has_any.model.values[has_any.values])
+    return {name: dataset for name, dataset in kept.items() if dataset.sizes["model"]}, notes
 
 
 def _answer_section(effects: xr.DataArray, gallery: Gallery) -> dict[str, Any]:
@@ -100,11 +121,14 @@ def _robustness_section(datasets: dict[str, xr.Dataset], gallery: Gallery) -> di
         section["sentences"] = analysis.robustness(varied)
         section["figure"] = gallery.add("robustness", comparison.robustness_panel(shares))
         section["shares"] = tables.finding_rows(shares, "attn_share", "model", "choice")
-    noisy = datasets.get("restoration", datasets.get("severing"))
-    corruptions = {} if noisy is None else {"Noise": noisy}
+    corruptions, score = {}, "probability"
+    if (first := datasets.get("restoration", datasets.get("severing"))) is not None:
+        measure = analysis.measure_of(first)
+        corruptions, score = {measure.corrupter.capitalize(): first}, measure.score
     if "variation_swap" in datasets:
-        swapped = datasets["variation_swap"].sel(score="probability")
-        corruptions["Swapped subject"] = swapped.rename(score_clean="p_clean", score_corrupted="p_corrupted")
+        swapped = datasets["variation_swap"].sel(score=score)
+        names = {"score_clean": "p_clean", "score_corrupted": "p_corrupted"} if score == "probability" else {}
+        corruptions.setdefault("A swapped subject", swapped.rename(names))
     if corruptions:
         section["totals"] = gallery.add("total-effects", comparison.total_effects(corruptions))
     return section
@@ -118,10 +142,10 @@ def _edits_section(evaluation: xr.Dataset, gallery: Gallery, corpus: Any) -> dic
         scores = analysis.edit_scores(evaluation)
     # By request, a row for each model.
     tried: dict[str, list[tuple[str, ...]]] = {}
-    for own in each_model(evaluation.isel(generation=0)):
-        columns = (own[name].values for name in ("text", "old", "object", "greedy", "failed", "generated"))
+    for results in each_model(evaluation.isel(generation=0)):
+        columns = (results[name].values for name in ("text", "old", "object", "greedy", "failed", "generated"))
         for text, old, new, *cells in zip(*columns, strict=True):
-            tried.setdefault(f"{text} {old} → {new}", []).append((own.model.item(), *cells))
+            tried.setdefault(f"{text} {old} → {new}", []).append((results.model.item(), *cells))
     header = ("Model", "Greedy", "Failed", "Generated")
     requests = [(title, any(row[2] for row in rows), [header, *rows]) for title, rows in tried.items()]
     # Failures first: they are what a reader looks for.
@@ -150,21 +174,36 @@ def _knockout_section(knockout: xr.Dataset, gallery: Gallery, corpus: Any, k: in
 def _describe_models(datasets: dict[str, xr.Dataset]) -> dict[str, dict[str, Any]]:
     models: dict[str, dict[str, Any]] = {}
     for experiment, dataset in datasets.items():
-        for own in each_model(dataset):
-            model = models.setdefault(own.model.item(), {"layers": int(own.n_layers), "runs": {}, "sources": set()})
+        for results in each_model(dataset):
+            model = models.setdefault(
+                results.model.item(), {"layers": int(results.n_layers), "runs": {}, "sources": set()}
+            )
             if experiment == "selection":
-                skipped = own.isel(prompt=own.skipped.values != "")
+                skipped = results.isel(prompt=results.skipped.values != "")
                 model["n_skipped"] = skipped.sizes["prompt"]
                 model["skipped"] = _listed(skipped, skipped.skipped.values)
                 continue
-            model["runs"][experiment] = {"facts": own.sizes["prompt"], **json.loads(own.metadata.item())}
-            model["sources"].update(set(own.source.values) - {""})
-            if "p_corrupted" in own and "weak" not in model:
-                weak = own.isel(prompt=analysis.weakly_corrupted(own).values)
-                changes = zip(weak.p_clean.values, weak.p_corrupted.values, strict=True)
-                model["n_weak"] = weak.sizes["prompt"]
-                model["weak"] = _listed(weak, [f"{clean:.3g} clean, {noisy:.3g} corrupted" for clean, noisy in changes])
+            model["runs"][experiment] = {"facts": results.sizes["prompt"], **settings_of(results)}
+            model["sources"].update(set(results.source.values) - {""})
+            if experiment in PATCHED:
+                is_measured = analysis.is_measured(results).values
+                model["runs"][experiment]["facts"] = int(is_measured.sum())
+                missing = results.isel(prompt=~is_measured)
+                model.setdefault("unmeasured", []).extend(_listed(missing, [experiment] * missing.sizes["prompt"]))
+                model["n_unmeasured"] = model.get("n_unmeasured", 0) + missing.sizes["prompt"]
+            if is_result(results, experiment, CORRUPTED) and "score" not in results.dims and "weak" not in model:
+                model |= _weak_facts(results)
     return models
+
+
+def _weak_facts(results: xr.Dataset) -> dict[str, Any]:
+    measure = analysis.measure_of(results)
+    if not measure.tells_weakness:
+        return {"n_weak": "n/a"}
+    weak = results.isel(prompt=analysis.weakly_corrupted(results).values)
+    changes = zip(measure.read(weak, "clean").values, measure.read(weak, "corrupted").values, strict=True)
+    notes = [f"{clean:.3g} clean, {corrupted:.3g} corrupted" for clean, corrupted in changes]
+    return {"n_weak": len(notes), "weak": _listed(weak, notes), "quantity": measure.quantity}
 
 
 def _listed(facts: xr.Dataset, notes: Any) -> list[tuple[str, str, str]]:

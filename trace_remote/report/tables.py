@@ -44,48 +44,87 @@ def drop_rate_rows(rates: Results) -> list[list[str]]:
     rows = [["Model", "Severed", "Peak layer", "Drop, all layers (%)", "Drop, peak layer alone (%)"]]
     for model in rates.model.values:
         for module in rates.module.values:
-            own = rates.sel(model=model, module=module)
-            cells = [own.sel(severed=severed) for severed in own.severed.values]
+            shown = rates.sel(model=model, module=module)
+            cells = [shown.sel(severed=severed) for severed in shown.severed.values]
             drops = [with_interval(cell.drop_rate, cell.low, cell.high) for cell in cells]
-            rows.append([str(model), NAMES[module], f"{float(own.peak_layer):.0f}", *drops])
+            rows.append([str(model), NAMES[module], f"{float(shown.peak_layer):.0f}", *drops])
     return rows
 
 
 def edit_score_rows(scores: Results) -> list[list[str]]:
-    """`analysis.edit_scores`, a row for each model."""
+    """The scores of edits as a table, with their 95% intervals in brackets.
+
+    Args:
+        scores: What `analysis.edit_scores` returns, or an evaluation or a store to take it from.
+
+    Returns:
+        Rows of text: a header, and then a row for each model.
+
+    Examples:
+        >>> unedited = tr.evaluate(model, tr.read_edits("builtin")[:2], generate=False)
+        >>> tr.report.edit_score_rows(unedited)[1][0]
+        'distilbert/distilgpt2'
+    """
     scores = inputs.EDIT_SCORES.of_all(scores)
     names = [name for name in SCORE_NAMES if scores[name].notnull().any()]
     counts = {"Requests": "n_requests", "Refused": "n_refused"}
     counts |= {"Overflowed": "n_overflowed"} if scores.n_overflowed.any() else {}
     rows = [["Model", *(SCORE_NAMES[name] for name in names), *counts]]
     for model in scores.model.values:
-        own = scores.sel(model=model)
+        shown = scores.sel(model=model)
         cells = [
-            with_interval(own[name], own[f"{name}_low"], own[f"{name}_high"])
-            + (f" of {count}" if 0 < (count := int(own[f"{name}_n"])) < own.n_requests else "")
+            with_interval(shown[name], shown[f"{name}_low"], shown[f"{name}_high"])
+            + (f" of {count}" if 0 < (count := int(shown[f"{name}_n"])) < shown.n_requests else "")
             for name in names
         ]
-        rows.append([str(model), *cells, *(str(int(own[name])) for name in counts.values())])
+        rows.append([str(model), *cells, *(str(int(shown[name])) for name in counts.values())])
     return rows
 
 
 def consistency_rows(scores: Results) -> list[list[str]]:
-    """`analysis.consistency_scores`, a row for each model."""
+    """The consistency of models' answers as a table.
+
+    Args:
+        scores: What `analysis.consistency_scores` returns, or the results of `tr.consistency` to take it from.
+
+    Returns:
+        Rows of text: a header, and then a row for each model.
+
+    Examples:
+        >>> worded = tr.Fact("{} was developed by", "Windows XP", "Microsoft", paraphrases=["{} is a product of"])
+        >>> tr.report.consistency_rows(tr.consistency(model, worded))[0][:2]
+        ['Model', 'Pairs that agree (%)']
+    """
     scores = inputs.CONSISTENCY.of_all(scores)
     rows = [["Model", "Pairs that agree (%)", "Facts with one answer (%)", "Answers that are right (%)", "Facts"]]
     for model in scores.model.values:
-        own = scores.sel(model=model)
-        shares = [f"{float(own[name]):.1f}" for name in ("unanimous", "accuracy")]
-        rows.append([str(model), with_interval(own.consistency, own.low, own.high), *shares, str(int(own.n_facts))])
+        shown = scores.sel(model=model)
+        shares = [f"{float(shown[name]):.1f}" for name in ("unanimous", "accuracy")]
+        rows.append(
+            [str(model), with_interval(shown.consistency, shown.low, shown.high), *shares, str(int(shown.n_facts))]
+        )
     return rows
 
 
-def subject_token_rows(own: Results, *, facts: int = 4, ranks: int = 5) -> list[list[str]]:
-    """One model's `lens` on its first facts, a row for each layer."""
-    own = next(each_model(inputs.one_model(dataset_of(own, "lens", dims=("layer", "rank")))))
-    own = own.isel(prompt=slice(facts), layer=slice(int(own.n_layers)), rank=slice(ranks))
-    rows = [[f"{own.model.item()}: layer", *own.subject.values]]
-    for layer, tokens in enumerate(own.subject_tokens.transpose("layer", "prompt", "rank").values):
+def subject_token_rows(lens: Results, *, facts: int = 4, ranks: int = 5) -> list[list[str]]:
+    """The top tokens of the last subject token's state after each layer, as a table.
+
+    Args:
+        lens: One model's results of `tr.lens`, or a store that holds them.
+        facts: How many facts to show, from the first on. Each is a column.
+        ranks: How many top tokens to show in each cell.
+
+    Returns:
+        Rows of text: a header with the subjects, and then a row for each layer.
+
+    Examples:
+        >>> len(tr.report.subject_token_rows(store))
+        7
+    """
+    lens = next(each_model(inputs.one_model(dataset_of(lens, "lens", dims=("layer", "rank")))))
+    lens = lens.isel(prompt=slice(facts), layer=slice(int(lens.n_layers)), rank=slice(ranks))
+    rows = [[f"{lens.model.item()}: layer", *lens.subject.values]]
+    for layer, tokens in enumerate(lens.subject_tokens.transpose("layer", "prompt", "rank").values):
         rows.append([str(layer), *(" · ".join(repr(token.strip() or token)[1:-1] for token in top) for top in tokens)])
     return rows
 
@@ -97,10 +136,10 @@ def finding_rows(summary: xr.Dataset, variable: str, *labels: str) -> list[list[
     """`analysis.recall_shares` or `share_differences`, with a column for each label and experiment."""
     table = summary.to_dataframe().reset_index()
     rows = [[*map(str.capitalize, (*labels, *summary.experiment.values)), "Verdict", "Facts"]]
-    for names, own in table.groupby(list(labels), sort=False):
-        if own.n_facts.max():
-            cells = map(with_interval, own[variable], own.low, own.high, itertools.repeat(0))
-            verdict = own.verdict.iloc[0]
-            counts = dict.fromkeys(map(str, (own.n_facts[own.n_facts > 0].min(), own.n_facts.max())))
+    for names, group in table.groupby(list(labels), sort=False):
+        if group.n_facts.max():
+            cells = map(with_interval, group[variable], group.low, group.high, itertools.repeat(0))
+            verdict = group.verdict.iloc[0]
+            counts = dict.fromkeys(map(str, (group.n_facts[group.n_facts > 0].min(), group.n_facts.max())))
             rows.append([*map(str, names), *cells, FINDINGS.get(verdict, verdict), " to ".join(counts)])
     return rows
