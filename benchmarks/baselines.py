@@ -11,9 +11,10 @@ from inputs import NOISE
 from torch.nn.utils.rnn import pad_sequence
 
 from trace_remote.analysis.words import content_words, embed, token_word
+from trace_remote.editing.methods.value_editing import FEW_PREFIXES
 from trace_remote.editing.scoring import continuations
 from trace_remote.editing.texts import prefixes
-from trace_remote.engine.editing.changes import projection_path
+from trace_remote.engine.changes import projection_path
 
 
 def scaled(work, sample, total):
@@ -89,22 +90,26 @@ def statistics(inputs, paragraphs, tokens):
 
 def editor(inputs, method, requests):
     """The authors' method on the first request, with our prompts, layers and statistics. C's inverse is not timed."""
-    layout, kind = inputs.model.layout, type(method).__name__
-    openings = prefixes(inputs.model) if kind == "Rome" else method._few_prefixes() if kind == "Memit" else ()
+    layout, kind = inputs.model.layout, type(method.method).__name__
+    openings = (
+        prefixes(inputs.model) if kind == "Rome" else prefixes(inputs.model)[FEW_PREFIXES] if kind == "Memit" else ()
+    )
     request = edit_oracle.Request(inputs.model.tokenizer, requests[0], openings)
     hf = inputs.stock
-    projection = hf.get_submodule(projection_path(layout, method.site))
+    projection = hf.get_submodule(projection_path(layout, method.method.site))
     if kind == "Rome":
-        inverse = method.statistics.solve(method.site, torch.eye(edit_oracle.matrix(projection).shape[1])).float()
+        inverse = method.statistics.solve(
+            method.method.site, torch.eye(edit_oracle.matrix(projection).shape[1])
+        ).float()
         took, _ = seconds(edit_oracle.rome, hf, projection, request, inverse, method.strength, "prompt")
     elif kind == "Memit":  # its targets alone, which are most of its work
-        block = hf.get_submodule(layout["hidden"][method.layer])
+        block = hf.get_submodule(layout["hidden"][method.method.layer])
         norm = request.at_subject(hf, block)[1].mean(0).norm()
         took, _ = seconds(edit_oracle.shift, hf, block, request, norm, method.strength)
     else:
-        descent = method._descent(0)
+        rate, bound = method.method._rate_and_bound()
         with mock.patch.dict(projection._parameters, weight=projection.weight.detach().clone()):
-            took, _ = seconds(edit_oracle.fine_tune, hf, projection, request, descent["rate"], descent["clamp"])
+            took, _ = seconds(edit_oracle.fine_tune, hf, projection, request, rate, bound)
     return took * len(requests)
 
 

@@ -123,6 +123,14 @@ def test_the_command_edits_and_exports_an_adapter(adapter_folder, tmp_path, monk
         assert clean_p(tr.load("out")) == pytest.approx(live_p(model), rel=1e-3)
 
 
+def test_an_adapter_with_added_tokens_loads(tiny_folder, tmp_path):
+    hf = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder)
+    hf.resize_token_embeddings(families.VOCABULARY + 8)
+    tuned = adapted(hf, lora())
+    tuned.save_pretrained(tmp_path, save_embedding_layers=True)
+    assert clean_p(tr.load(tmp_path)) == pytest.approx(live_p(load(tuned)), rel=1e-3)
+
+
 def test_what_cannot_work_is_refused(adapter_folder, tiny_folder, tmp_path):
     prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     with pytest.raises(tr.TraceError, match="adds tokens"):

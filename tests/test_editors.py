@@ -14,7 +14,7 @@ from trace_remote.data.bundled import noise_subjects
 from trace_remote.editing import harm, lookalikes, retries, statistics
 from trace_remote.editing.statistics import Statistics
 from trace_remote.editing.texts import own_text, prefixes
-from trace_remote.engine.editing.changes import product
+from trace_remote.engine.changes import product
 from trace_remote.engine.text.generation import sample_texts
 
 REQUESTS = [
@@ -130,7 +130,7 @@ def test_a_probed_rome_holds_look_alikes_still(monkeypatch):
     model, hf, request = load("gpt2", n_inner=256), families.build("gpt2", n_inner=256), REQUESTS[1]
     method = tr.Rome(layer=1, clamp=2)
     ((path, change),) = tr.edit(model, request, method=method, tokens=TOKENS).changes.items()
-    names = [guard.subject for guard in lookalikes.guards(request)]
+    names = [guard.subject for guard in lookalikes.guards(model, request)]
     assert "The London Tower" in names
     held, projection = model.tokenizer(names)["input_ids"], hf.get_submodule(path)
     theirs = oracle.Request(model.tokenizer, request, prefixes(model))

@@ -150,7 +150,7 @@ def test_facts_have_their_own_noise_unless_it_is_shared(tiny):
 
     def seeds(noise):
         encoding = tiny.tokens.encode(first.text, len(first.prompt), first.subject_span)
-        return [noise.case(fact, encoding, 1.0, [])["corruption"]["seed"] for fact in (first, second)]
+        return [noise._wire(tiny, fact, encoding, {"noise_std": 1.0})["corruption"]["seed"] for fact in (first, second)]
 
     assert seeds(tr.Noise())[0] != seeds(tr.Noise())[1]
     assert seeds(tr.Noise(shared=True)) == [1, 1]

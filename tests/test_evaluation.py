@@ -91,8 +91,8 @@ def test_scores_follow_their_definitions(tiny, tmp_path):
 
 
 def test_a_method_is_scored_in_turn_and_resumes(tiny, tmp_path, monkeypatch):
-    made, make = [], evaluation.make
-    monkeypatch.setattr(evaluation, "make", lambda *args, scored: made.append(args[1]) or make(*args, scored))
+    made, making = [], evaluation.making
+    monkeypatch.setattr(evaluation, "making", lambda *args: made.append(args[1]) or making(*args))
 
     def interrupt(name, done, total):
         if done == 2:

@@ -14,7 +14,7 @@ from trace_remote.cli import main
 from trace_remote.editing import harm, lookalikes, retries, texts
 from trace_remote.editing.methods import value_editing
 from trace_remote.editing.texts import model_cache
-from trace_remote.engine.editing.changes import product
+from trace_remote.engine.changes import product
 
 DISTIL = "distilbert/distilgpt2"
 SETTINGS = {"layer": 1, "strength": 4, "tokens": 4000}
@@ -46,8 +46,9 @@ def reached(model, edit, request, subjects):
         (TOWER, TOWERS),
         (tr.EditRequest("{} is located in", "France", "Asia"), ["Spain", "Canada", "Boston", "Brazil", "Italy"]),
         (tr.EditRequest("{}'s area of work is", "Pierre Curie", "medicine"), ["Marie Curie", "Irene Curie"]),
+        (tr.EditRequest("{} was a citizen of", "Henry VIII", "Japan"), ["Edward VIII", "Charles VIII", "Henry VII"]),
     ],
-    ids=["look-alikes", "one token", "surname"],
+    ids=["look-alikes", "one token", "surname", "numbered"],
 )
 def test_a_leaky_edit_is_made_more_gently(model, request_, others):
     assert reached(model, tr.edit(model, request_, probe=False, **SETTINGS), request_, others) >= 2
@@ -139,13 +140,17 @@ WORDS = st.text("abcXYZé", min_size=1, max_size=5)
 
 
 @given(st.lists(WORDS, min_size=1, max_size=4), st.sampled_from(["{} is", "Where is {}? In", "A city: {}"]))
-def test_probes_and_guards_are_other_subjects_in_the_same_template(words, template):
+def test_probes_and_guards_are_other_subjects_in_the_same_template(tiny, words, template):
     request = tr.EditRequest(template, " ".join(words), "Rome")
-    probes, guards = lookalikes.probes(request, {request.subject}), lookalikes.guards(request)
+    probes, guards = lookalikes.probes(tiny, request, {request.subject}), lookalikes.guards(tiny, request)
     before, after = template.split("{}")
     assert request.prompt not in probes and not probes.keys() & {guard.prompt for guard in guards}
     assert all(prompt.startswith(before) and prompt.endswith(after) for prompt in probes)
-    assert all(f" {words[-1]}{after}" in prompt for prompt, kind in probes.items() if kind == "look-alike")
+    alike = [
+        prompt[len(before) : -len(after) or None].split() for prompt, kind in probes.items() if kind == "look-alike"
+    ]
+    if len(words) > 2:
+        assert all(other[-1] == words[-1] or other[:-1] == words[:-1] for other in alike)
 
 
 class KilledError(Exception):

@@ -60,9 +60,16 @@ def test_a_space_or_a_mark_ends_a_word(answer, rest):
     assert not _runs_on(answer, rest)
 
 
+@pytest.mark.parametrize(
+    "name", ["C|++", "C|#", "Guinea|-Bissau", "O|'Neill", "AT|&T", "U|.S.", "10|:30", "十|一", "3.|1"]
+)
+def test_a_mark_inside_a_name_ends_no_word(name):
+    assert _runs_on(*name.split("|"))
+
+
 def test_letters_and_digits_go_on_only_in_scripts_with_spaces():
     assert all(_runs_on(*pair) for pair in [("Paris", "ian"), ("1", "1"), ("3", ".5"), ("1", ",0"), ("Bras", "ília")])
-    assert not any(_runs_on(*pair) for pair in [("東京", "です"), ("서울", "은"), ("1984", ". I")])
+    assert not any(_runs_on(*pair) for pair in [("東京", "です"), ("서울", "은"), ("1984", ". I"), ("Paris", "-based")])
 
 
 def test_an_object_of_unknown_tokens_is_skipped():

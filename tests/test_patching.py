@@ -6,8 +6,8 @@ import xarray as xr
 from agreement import NOISE, close, own, traced
 
 import trace_remote as tr
-from trace_remote.data.fact import content_id
 from trace_remote.experiments.patching import Patching
+from trace_remote.ids import content_id
 from trace_remote.models.model import PATHS
 
 FACT = tr.Fact("The capital of {} is", "Peru", "Lima")
@@ -17,8 +17,7 @@ RESTORED = tr.Patch("hidden", 1)
 
 
 def patched(model, branches, facts=FACT, noise=NOISE, into=None, store=None):
-    experiment = Patching(branches, noise, into)
-    return experiment.with_runs(tr.run(model, experiment, facts, store=store))
+    return tr.patch(model, facts, branches, noise=noise, into=into, store=store)
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +111,7 @@ def test_an_effect_on_one_fact_is_enough_also_when_a_run_resumes(tiny, tmp_path)
 def test_only_a_changed_meaning_changes_the_settings():
     def before(patch, noise):
         described = [["a", [[patch.module, patch.layers, patch.positions, patch.value, patch.heads]]]]
-        return {"patches": content_id(described), **(noise.settings() if noise else {"noise": "none"})}
+        return {"patches": content_id(described), **(noise._settings() if noise else {"noise": "none"})}
 
     zero = tr.Patch("mlp", 1, value="zero")
     for patch, noise, into in ((RESTORED, NOISE, None), (RESTORED, NOISE, "corrupted"), (zero, None, "clean")):

@@ -6,7 +6,10 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import families
 import numpy as np
@@ -159,6 +162,65 @@ def test_a_hook_is_known_by_the_values_that_it_reads_even_if_the_trial_text_neve
     assert runs_in(tmp_path) == 2
 
 
+class Settings:
+    factor = 1.0
+
+
+@dataclass(slots=True)
+class Slotted:
+    factor: float
+
+
+def holders():
+    """Ways to hold a hook's setting: each gives a function to set it, and one to read it from the hooked module."""
+    table, slotted, module, config = (
+        {(0, "a"): 1.0, (1, "a"): 0.0},
+        Slotted(1.0),
+        torch.nn.Module(),
+        ModuleType("config"),
+    )
+    yield partial(setattr, Settings, "factor"), lambda _: Settings.factor
+    yield partial(setattr, slotted, "factor"), lambda _: slotted.factor
+    yield partial(table.__setitem__, (0, "a")), lambda _: table[0, "a"]
+    yield partial(setattr, module, "_factor"), lambda _: module._factor
+    yield partial(setattr, config, "factor"), lambda _: config.factor
+
+
+@pytest.mark.parametrize(("write", "read"), list(holders()), ids=["class", "slots", "tuple keys", "private", "module"])
+def test_a_hooks_setting_is_found_wherever_it_is_kept(write, read):
+    model, states = load(), []
+    model.hf.transformer.h[1].register_forward_hook(lambda module, args, output: output + 0 * read(module))
+    for factor in (1.0, 8.0, 1.0):
+        write(factor)
+        states.append(model.identity()["state"])
+    assert states[0] == states[2] != states[1]
+
+
+def test_small_changes_are_seen_in_half_precision(tmp_path, monkeypatch):
+    model = tr.load(families.build("llama").bfloat16(), tokenizer=families.tokenizer())
+    clean_p(model, tmp_path)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *a, **k: attend(0.95 * q, *a, **k))
+        assert clean_p(model, tmp_path) == clean_p(model)
+    model.hf.model.rotary_emb.inv_freq[-1] *= 1.01
+    assert "inv_freq" in model.identity()["state"]
+    assert runs_in(tmp_path) == 2
+
+
+def test_an_edit_follows_a_cast_and_a_freeze():
+    model = load()
+    with tr.edit(model, REQUEST, **QUICK).applied(model):
+        model.hf.bfloat16().requires_grad_(False)
+        assert "edited_weights" not in model.identity()
+    assert {(weight.dtype, weight.requires_grad) for weight in model.hf.parameters()} == {(torch.bfloat16, False)}
+
+
+def _late_in_first_row(output):
+    output[0, 14:] += VECTOR
+    return output
+
+
 def _first_row(output):
     output[0] += VECTOR
     return output
@@ -173,6 +235,7 @@ def _last_position(output):
     ("function", "cause"),
     [
         (_first_row, "padded batch"),
+        (_late_in_first_row, "padded batch"),
         (_last_position, "padded batch"),
         (lambda output: output + torch.randn_like(output), "differently each time"),
         (lambda output: output[:, 500], "Check its hook on transformer.h.1"),
@@ -228,13 +291,35 @@ def test_the_callers_precision_settings_are_set_aside_and_kept():
 
 
 def test_each_implementation_of_attention_has_its_run(tmp_path):
-    model = load("gemma2", attn_logit_softcapping=0.5)
-    found = []
+    model = load("llama")
     for implementation in ("sdpa", "eager", "sdpa"):
-        model.hf.config._attn_implementation = implementation
-        found.append(clean_p(model, tmp_path))
-        assert found[-1] == pytest.approx(live_p(model), rel=1e-3)
-    assert found[0] != found[1] and runs_in(tmp_path) == 2
+        model.hf.set_attn_implementation(implementation)
+        assert clean_p(model, tmp_path) == pytest.approx(live_p(model), rel=1e-3)
+    assert sorted(run.settings.get("attention", "") for run in tr.open_store(tmp_path).runs) == ["", "eager"]
+
+
+def test_an_edit_is_never_counted_twice():
+    model = load()
+    first, second = (tr.edit(model, REQUEST, **QUICK | {"layer": layer}) for layer in (1, 2))
+    with sum([first, second]).applied(model), pytest.raises(tr.TraceError, match="count twice"):
+        first.apply(model)
+    with pytest.raises(tr.TraceError, match="count twice"):
+        first + second + first
+
+
+def test_an_evaluation_without_a_witness_is_checked_too(tmp_path):
+    model = load()
+
+    def score(store):
+        return tr.evaluate(model, REQUEST, generate=False, store=store).nll_rewrite.sel(target="new").item()
+
+    undo = patched_function(model.hf)
+    try:
+        altered = score(tmp_path)
+    finally:
+        undo()
+    next(tmp_path.rglob("witness.json")).unlink()
+    assert score(tmp_path) == score(None) != altered
 
 
 def test_an_edited_matrix_that_is_written_to_has_its_own_run(tmp_path):

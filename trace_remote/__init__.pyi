@@ -3,7 +3,6 @@ from . import report as report
 from .api.attention import knockout_edges as knockout_edges
 from .api.attention import knockout_heads as knockout_heads
 from .api.attention import lens as lens
-from .api.attention import patch as patch
 from .api.attention import restore_heads as restore_heads
 from .api.check import Check as Check
 from .api.check import check as check
@@ -11,6 +10,7 @@ from .api.editing import consistency as consistency
 from .api.editing import edit as edit
 from .api.editing import evaluate as evaluate
 from .api.experiments import knockout as knockout
+from .api.experiments import patch as patch
 from .api.experiments import restore as restore
 from .api.experiments import run as run
 from .api.experiments import sever as sever
@@ -33,6 +33,7 @@ from .data.readers.reading import read_facts as read_facts
 from .data.readers.reading import read_paraphrases as read_paraphrases
 from .data.request import EditRequest as EditRequest
 from .data.request import without_conflicts as without_conflicts
+from .editing.context import EditContext as EditContext
 from .editing.edit import Edit as Edit
 from .editing.edit import load_edit as load_edit
 from .editing.editor import Editor as Editor
@@ -53,7 +54,7 @@ from .experiments.heads import HeadRestoration as HeadRestoration
 from .experiments.knockout import Knockout as Knockout
 from .experiments.lens import Lens as Lens
 from .experiments.patches import Branch as Branch
-from .experiments.patching import Patch as Patch
+from .experiments.patches import Patch as Patch
 from .experiments.restoration import Restoration as Restoration
 from .experiments.scores import LogitDifference as LogitDifference
 from .experiments.scores import LogProbability as LogProbability

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -15,26 +16,34 @@ def no_progress(name: str, done: int, total: int) -> None:
     pass
 
 
-def as_progress(progress: Any) -> Progress:
+def is_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+def as_progress(progress: Any, delay: float = 0) -> Progress:
     """True gives a bar for each step, and False or None nothing."""
     if callable(progress):
         return progress
     if progress not in (True, False, None):
         raise TraceError(f"progress is {progress!r:.60}: give True, or a function of (name, done, total).")
-    return _Bars() if progress else no_progress
+    return _Bars(delay) if progress else no_progress
 
 
 class _Bars:
-    def __init__(self) -> None:
+    def __init__(self, delay: float) -> None:
+        self._delay = delay
         self._bars: dict[str, Any] = {}
 
     def __call__(self, name: str, done: int, total: int) -> None:
         from tqdm.auto import tqdm
 
         if name not in self._bars:
-            self._bars[name] = tqdm(desc=name, total=total, initial=done)
+            if done == total:  # nothing to wait for, or a step's end said again
+                return
+            self._bars[name] = tqdm(desc=name, total=total, initial=done, delay=self._delay)
         bar = self._bars[name]
         bar.total = total
         bar.update(done - bar.n)
         if done == total:
-            bar.close()
+            self._bars.pop(name).close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,12 @@ from trace_remote.errors import TraceError
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if value not in choices:
         raise TraceError(f"{name} is {value!r}: choose from {', '.join(map(str, choices))}.")
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, Real | np.bool_) or value not in (0, 1):
+        raise TraceError(f"{name} is {value!r:.60}: give True or False.")
+    return bool(value)
 
 
 def require_count(name: str, value: Any, most: int, least: int = 1) -> None:

@@ -22,26 +22,33 @@ from trace_remote.writing import replacing
 FILE = "witness.json"
 FORMAT_VERSION = 1
 ROUNDING = {"float16": 0.05, "bfloat16": 0.3}
-"""How far two machines' log-probabilities may lie apart on average. In float32 it is the default below."""
+"""How far two machines' log-probabilities may lie apart on average, in half precision."""
+EXACT = 2e-4
+"""The same in float32, and on one machine in any precision."""
 
 
 @dataclass(frozen=True)
 class Witness:
     log_p: list[float]
     rounding: float
+    machine: str = ""
+    """All that decides how it is rounded. Empty if the model does not round the same way twice."""
 
     @classmethod
-    def of(cls, log_p: list[float], dtype: str) -> Witness:
-        return cls(log_p, ROUNDING.get(dtype, 2e-4))
+    def of(cls, log_p: list[float], dtype: str, machine: str = "") -> Witness:
+        return cls(log_p, ROUNDING.get(dtype, EXACT), machine)
 
-    def agrees_with(self, log_p: list[float]) -> bool:
-        return len(log_p) == len(self.log_p) and bool(np.abs(np.subtract(log_p, self.log_p)).mean() <= self.rounding)
+    def agrees_with(self, log_p: list[float], machine: str | None = None) -> bool:
+        allowed = EXACT if machine and machine == self.machine else self.rounding
+        return len(log_p) == len(self.log_p) and bool(np.abs(np.subtract(log_p, self.log_p)).mean() <= allowed)
 
     def sign(self, folder: Path) -> None:
         """Claim the folder, unless it has been claimed."""
         if _read(folder) is None:
             with replacing(folder / FILE) as scratch:
-                scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, "log_p": self.log_p}))
+                scratch.write_text(
+                    json.dumps({"format_version": FORMAT_VERSION, "machine": self.machine, "log_p": self.log_p})
+                )
 
     def variant(
         self,
@@ -52,14 +59,14 @@ class Witness:
         for number in itertools.count(1):
             variant = {"variant": number} if number > 1 else {}
             signed = _read(folder_of(variant))
-            if fits_unsigned(variant) if signed is None else self.agrees_with(signed):
+            if fits_unsigned(variant) if signed is None else self.agrees_with(*signed):
                 break
         return variant
 
 
-def _read(folder: Path) -> list[float] | None:
+def _read(folder: Path) -> tuple[list[float], str] | None:
     with suppress(OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
         stored = json.loads((folder / FILE).read_bytes())
         require_known_format(stored["format_version"], FORMAT_VERSION, folder / FILE)
-        return stored["log_p"]
+        return stored["log_p"], stored.get("machine", "")
     return None

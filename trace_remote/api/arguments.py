@@ -7,18 +7,19 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
 from typing import Any, TypeVar, cast
-
-import numpy as np
 
 from trace_remote.data.fact import Fact
 from trace_remote.data.readers.reading import read_edits, read_facts
 from trace_remote.errors import CallError, TraceError
-from trace_remote.experiments.corruptions import as_noise
-from trace_remote.experiments.experiment import loaded
-from trace_remote.progress import as_progress
+from trace_remote.experiments.corruptions import as_corruption
+from trace_remote.experiments.measurement import loaded
+from trace_remote.experiments.scores import as_score
+from trace_remote.progress import as_progress, is_notebook
+from trace_remote.validation import as_flag
 
+SLOW_SECONDS = 1
+"""A step that is quicker gets no bar, unless bars were asked for."""
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -54,18 +55,12 @@ def _store(store: Any) -> Any:
     return store
 
 
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, Real | np.bool_) or value not in (0, 1):
-        raise TraceError(f"{name} is {value!r:.60}: give True or False.")
-    return bool(value)
-
-
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "model": loaded,
     "facts": functools.partial(_records, read=read_facts),
     "requests": functools.partial(_records, read=read_edits),
     "edit": _edit,
-    "noise": as_noise,
+    "noise": as_corruption,
     "progress": as_progress,
     "store": _store,
 }
@@ -93,9 +88,14 @@ def public(function: Function) -> Function:
         for name, value in given.arguments.items():
             default = parameters[name].default
             if isinstance(default, bool):
-                given.arguments[name] = _flag(name, value)
+                given.arguments[name] = as_flag(name, value)
             elif name in conversions and not (value is None and default is None):
                 given.arguments[name] = conversions[name](value)
+        for name, convert in (("corruption", as_corruption), ("score", as_score)):
+            if given.arguments.get(name) is not None:
+                given.arguments[name] = convert(given.arguments[name], given.arguments.get("facts"))
+        if "progress" in parameters and "progress" not in given.arguments and is_notebook():
+            given.arguments["progress"] = as_progress(True, delay=SLOW_SECONDS)
         return function(*given.args, **given.kwargs)
 
     return cast(Function, checked)

@@ -1,23 +1,20 @@
-"""Looking closer, as functions: heads, edges, the subject's top tokens, and the user's own patches.
-
-They take facts and a `store` as those of `api.py` do.
-"""
+"""Looking closer, as functions: single heads, edges of attention, and the subject's top tokens."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import xarray as xr
 
 from trace_remote.api.arguments import public
 from trace_remote.api.experiments import run
 from trace_remote.data.fact import Fact
-from trace_remote.experiments.corruptions import Noise
+from trace_remote.experiments.corruptions import DEFAULT_NOISE, Corruption, Noise
 from trace_remote.experiments.edges import EdgeKnockout
 from trace_remote.experiments.heads import HeadKnockout, HeadRestoration
 from trace_remote.experiments.lens import Lens
-from trace_remote.experiments.patching import Patch, Patching
+from trace_remote.experiments.scores import PROBABILITY, Score
 from trace_remote.progress import Progress, no_progress
 from trace_remote.runs.runner import StorePath
 
@@ -32,18 +29,44 @@ def restore_heads(
     *,
     positions: str = HeadRestoration.positions,
     window: int = HeadRestoration.window,
-    noise: Noise = HeadRestoration.noise,
+    noise: Noise = DEFAULT_NOISE,
+    corruption: Corruption | str | None = None,
+    score: Score | str = PROBABILITY,
+    direction: str = "denoise",
     store: StorePath = None,
     progress: Progress = no_progress,
 ) -> xr.Dataset:
-    """Corrupt each fact's subject, and restore each attention head of each layer.
+    """Corrupt each fact's subject, then restore one attention head at a time.
 
     Args:
-        positions: Where: "subject_last", "subject", "last" or "all". Several tokens are restored together.
+        model: A model from `load`.
+        facts: One `Fact` or several, or anything that `read_facts` takes. All are run, known to the model or not.
+        positions: Where a head is restored: "subject_last", "subject", "last" or "all". Tokens go together.
         window: In how many layers the head of that number is restored together.
+        noise: The noise on the subject. It is short for `corruption=`.
+        corruption: How the subject is corrupted: a `Noise`, a `Swap`, or "swap" for other subjects from `facts`.
+        score: What is read from each run: a score such as `LogitDifference(pool)`, or the name "probability",
+            "log_probability" or "logit_difference". The last takes its rival objects from `facts`.
+        direction: "denoise" writes clean values into the corrupted run, and "noise" the reverse.
+        store: A folder in which to save results as they come. Results that are there already are not computed again.
+        progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
+
+    Returns:
+        A dataset with `p_clean`, `p_corrupted`, and `p_head_restored` by `layer` and `head`. The direction "noise"
+        gives `p_head_held` in its place. Under another score, the names start with `score_`.
+
+    Examples:
+        >>> tr.restore_heads(model, fact, positions="last").p_head_restored.shape
+        (1, 1, 6, 12)
     """
     return run(
-        model, HeadRestoration(positions=positions, window=window, noise=noise), facts, store=store, progress=progress
+        model,
+        HeadRestoration(
+            positions=positions, window=window, noise=noise, corruption=corruption, score=score, direction=direction
+        ),
+        facts,
+        store=store,
+        progress=progress,
     )
 
 
@@ -57,7 +80,23 @@ def knockout_heads(
     store: StorePath = None,
     progress: Progress = no_progress,
 ) -> xr.Dataset:
-    """Zero each attention head of each layer on the clean prompt. The arguments are those of `restore_heads`."""
+    """Zero one attention head at a time, on the clean prompt.
+
+    Args:
+        model: A model from `load`.
+        facts: One `Fact` or several, or anything that `read_facts` takes. All are run, known to the model or not.
+        positions: Where a head is zeroed: "subject_last", "subject", "last" or "all". Tokens are zeroed together.
+        window: In how many layers the head of that number is zeroed together.
+        store: A folder in which to save results as they come. Results that are there already are not computed again.
+        progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
+
+    Returns:
+        A dataset with `p_clean`, and `p_head_zeroed` by `layer` and `head`.
+
+    Examples:
+        >>> tr.knockout_heads(model, fact).p_head_zeroed.shape
+        (1, 1, 6, 12)
+    """
     return run(model, HeadKnockout(positions=positions, window=window), facts, store=store, progress=progress)
 
 
@@ -70,7 +109,23 @@ def knockout_edges(
     store: StorePath = None,
     progress: Progress = no_progress,
 ) -> xr.Dataset:
-    """Stop the last token attending to the subject, the other tokens or itself, in a window around each layer."""
+    """Stop the last token attending to the subject, to the other tokens or to itself, in a few layers at a time.
+
+    Args:
+        model: A model from `load`.
+        facts: One `Fact` or several, or anything that `read_facts` takes. All are run, known to the model or not.
+        window: In how many layers an edge is cut together.
+        store: A folder in which to save results as they come. Results that are there already are not computed again.
+        progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
+
+    Returns:
+        A dataset with `p_clean`, and `p_edge_cut` by `edge` and the `layer` in the middle of the window.
+
+    Examples:
+        >>> cut = tr.knockout_edges(model, fact)
+        >>> bool((cut.p_edge_cut.sel(edge="subject") < cut.p_clean).all())
+        True
+    """
     return run(model, EdgeKnockout(window=window), facts, store=store, progress=progress)
 
 
@@ -83,28 +138,20 @@ def lens(
     store: StorePath = None,
     progress: Progress = no_progress,
 ) -> xr.Dataset:
-    """The `top` tokens of the last subject token's state after each layer."""
-    return run(model, Lens(top=top), facts, store=store, progress=progress)
-
-
-@public
-def patch(
-    model: Model,
-    facts: Fact | Iterable[Fact],
-    branches: Mapping[Any, Patch | Iterable[Patch]],
-    *,
-    noise: Noise | None = None,
-    into: str | None = None,
-    store: StorePath = None,
-    progress: Progress = no_progress,
-) -> xr.Dataset:
-    """p(object) under your own patches, as `p_patched` by `branch`.
+    """Read the last subject token's state after each layer through the model's final norm and head: the logit lens.
 
     Args:
-        branches: From each one's label to the patches that it makes together.
-        noise: How the subject is corrupted. Without it there is only the clean run.
-        into: The run to patch, "clean" or "corrupted". By default, with noise, a branch whose values are all
-            "corrupted" goes into the clean run, and any other into the corrupted one.
+        model: A model from `load`.
+        facts: One `Fact` or several, or anything that `read_facts` takes. All are run, known to the model or not.
+        top: How many tokens to keep.
+        store: A folder in which to save results as they come. Results that are there already are not computed again.
+        progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
+
+    Returns:
+        A dataset with `subject_tokens` by `layer` and `rank`.
+
+    Examples:
+        >>> tr.lens(model, fact, top=3).subject_tokens.shape
+        (1, 1, 6, 3)
     """
-    experiment = Patching(branches, noise, into)
-    return experiment.with_runs(run(model, experiment, facts, store=store, progress=progress))
+    return run(model, Lens(top=top), facts, store=store, progress=progress)

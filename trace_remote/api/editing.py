@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -9,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import xarray as xr
 
 from trace_remote.api.arguments import public, require_known
@@ -20,10 +22,10 @@ from trace_remote.editing.editor import Editor
 from trace_remote.editing.evaluation import EditorEvaluation, Evaluation
 from trace_remote.editing.methods import Method
 from trace_remote.editing.origin import Origin
-from trace_remote.editing.retries import make
+from trace_remote.editing.retries import making
 from trace_remote.editing.scoring import require_encodable
 from trace_remote.errors import RefusedEditError, TraceError
-from trace_remote.experiments.experiment import encode
+from trace_remote.experiments.measurement import encode
 from trace_remote.progress import Progress, no_progress
 from trace_remote.runs.runner import StorePath, distinct, results
 from trace_remote.store.schema import join_models
@@ -91,8 +93,8 @@ def edit(
         encode(model, request)
     with model.steady():
         attempt, on_top_of = editor.on(model, progress), model.edits
-        outcome = make(attempt, listed, scored=False, progress=progress)
-        base = Origin.of(model)
+        with making(attempt, listed, scored=False, progress=progress) as outcome:
+            base = Origin.of(model)
     if outcome.failed:
         request, reason = next(iter(outcome.failed.items()))
         if not outcome.changes:
@@ -168,7 +170,9 @@ def evaluate(
                 without_conflicts(together)
             require_encodable(model, listed)
             attempt = editor.on(model, progress)
-            after = EditorEvaluation(plain.generate, label=editor.label, attempt=attempt, batches=batches)
+            after = EditorEvaluation(
+                plain.generate, label=editor.label, attempt=attempt, batches=batches, progress=progress
+            )
         with edit.applied(model) if edit else nullcontext():
             datasets = [results(model, after, store, by_id, progress)]
         if edit or method is not None:
@@ -201,4 +205,6 @@ def consistency(
     """
     listed = [facts] if isinstance(facts, Fact) else list(facts)
     distinct(listed)
-    return results(model, Consistency(), store, distinct(with_paraphrases(listed)), progress)
+    worded = distinct(with_paraphrases(listed))
+    aliases = np.array([json.dumps(fact.aliases) for fact in worded.values()], dtype=object)
+    return results(model, Consistency(), store, worded, progress).assign_coords(aliases=("prompt", aliases))

@@ -40,7 +40,7 @@ def known_to_all(
     that it knows too. So it pays to name the weakest model first.
 
     Args:
-        models: Loaded models, `LazyModel`s or names. Each is let go before the next is asked for, so with lazy models
+        models: Loaded models, lazy ones or names. Each is let go before the next is asked for, so with lazy models
             or a generator only one is in memory at a time.
         facts: The facts to choose from, or anything that `read_facts` reads.
         n: How many facts to choose.

@@ -45,7 +45,9 @@ class LazyModel:
 
     def __init__(self, model: str | os.PathLike, *, edits: Iterable[Edit] = (), **options: Any) -> None:
         self.name = os.fspath(model)
-        self._edits, self._options = tuple(edits), options
+        self._edits, self._options = tuple(edits) if isinstance(edits, Iterable) else (edits,), options
+        if not all(hasattr(edit, "applied") for edit in self._edits):
+            raise TraceError(f"The edits are {edits!r:.60}: give a list of edits, as in edits=[tr.load_edit(file)].")
 
     def load(self) -> Model:
         """Load the model now, and apply its edits.

@@ -19,6 +19,7 @@ from trace_remote.models.checkpoint import Adapter, Checkpoint, token_limit
 from trace_remote.models.hub_kernels import no_hub_kernels
 from trace_remote.models.model import Model
 from trace_remote.models.tokens import Tokens
+from trace_remote.validation import as_flag
 
 
 def load(
@@ -74,6 +75,13 @@ def load(
         >>> tr.load("distilbert/distilgpt2", dtype="float32")
         <Model distilbert/distilgpt2: 6 layers, float32, packed path>
     """
+    for option, flag in {
+        "remote": remote,
+        "bos": bos or False,
+        "chat": chat,
+        "trust_remote_code": trust_remote_code,
+    }.items():
+        as_flag(option, flag)
     placement = {"dtype": dtype, "device_map": device_map, "max_memory": max_memory, "quantize": quantize}
     placed = [option for option, value in placement.items() if value is not None]
     loaded: Model

@@ -9,7 +9,7 @@ from trace_remote.data.fact import Fact
 from trace_remote.engine.text.scoring import score_texts
 from trace_remote.errors import TraceError
 from trace_remote.experiments.answers import replies
-from trace_remote.experiments.experiment import encode
+from trace_remote.experiments.measurement import encode
 
 if TYPE_CHECKING:
     from trace_remote.models.model import Model
@@ -19,7 +19,20 @@ MOST_TOKENS = 8
 
 @public
 def own_answer(model: Model, prompt: str, subject: str) -> Fact:
-    """The fact whose object is the next word that the model says."""
+    """Make a fact whose object is whatever the model says next, so as to trace the model's own answer.
+
+    Args:
+        model: A model from `load`.
+        prompt: The text before the object. A `{}` in it stands for the subject.
+        subject: The subject.
+
+    Returns:
+        A `Fact` whose object is the next whole word of greedy decoding.
+
+    Examples:
+        >>> tr.own_answer(model, "{} is located in the city of", "The Louvre").object
+        'Paris'
+    """
     probe = Fact(prompt, subject, "x")
     given = model.tokens.encode(probe.prompt, len(probe.prompt), probe.subject_span).prompt
     answer: list[int] = []

@@ -18,8 +18,20 @@ def _noise(args: Namespace) -> tr.Noise:
     return tr.Noise(**inputs.given(args, "std", "samples", "seed", "shared"))
 
 
-def _restoration(args: Namespace) -> tr.Restoration:
-    return tr.Restoration(noise=_noise(args), **inputs.given(args, "positions", "window", "direct"))
+def _choices(args: Namespace, facts: list[tr.Fact]) -> dict[str, Any]:
+    """The corruption, the score and the direction. Other subjects and objects come from the whole file of facts."""
+    is_swap, score = getattr(args, "corruption", "noise") == "swap", getattr(args, "score", "probability")
+    if is_swap and inputs.given(args, "std", "seed", "shared"):
+        raise tr.TraceError("--corruption swap adds no noise: leave out --noise, --seed and --shared-noise.")
+    return {
+        "corruption": tr.Swap(facts, **inputs.given(args, "samples")) if is_swap else _noise(args),
+        "score": tr.LogitDifference(facts) if score == "logit_difference" else score,
+        **inputs.given(args, "direction"),
+    }
+
+
+def _restoration(args: Namespace, facts: list[tr.Fact]) -> tr.Restoration:
+    return tr.Restoration(**inputs.given(args, "positions", "window", "direct"), **_choices(args, facts))
 
 
 def _run(
@@ -80,7 +92,7 @@ def study(args: Namespace) -> int:
     are_several = len(set(args.models)) > 1
     if are_several:
         vars(args).setdefault("window", "fifth")
-    experiments = [_restoration(args), tr.Severing(noise), tr.Knockout()]
+    experiments = [_restoration(args, facts), tr.Severing(noise), tr.Knockout()]
     experiments += tr.variations(facts, noise) if "robust" in args else []
     shared = None
     if are_several and "own_facts" not in args:
@@ -98,27 +110,30 @@ def study(args: Namespace) -> int:
 
 
 def restore(args: Namespace) -> int:
-    return _run(args, [_restoration(args)], _show_files)
+    facts = inputs.read(args, tr.read_facts)
+    return _run(args, [_restoration(args, facts)], _show_files, facts)
 
 
 def sever(args: Namespace) -> int:
-    return _run(args, [tr.Severing(_noise(args), **inputs.given(args, "layers"))], _show_files)
+    facts = inputs.read(args, tr.read_facts)
+    return _run(args, [tr.Severing(**inputs.given(args, "layers"), **_choices(args, facts))], _show_files, facts)
 
 
 def knockout(args: Namespace) -> int:
     return _run(args, [tr.Knockout(**inputs.given(args, "span", "positions", "readout"))], _show_files)
 
 
-def _look_closer(args: Namespace, *experiments: Any) -> int:
+def _look_closer(args: Namespace, *experiments: Any, facts: list[tr.Fact] | None = None) -> int:
     # A report of its own, so as not to replace the study's.
     vars(args).setdefault("out", Path(args.store) / f"{args.command}-report")
     _report_folder(args)
-    return _run(args, list(experiments), lambda results: _write_report(args, results, None))
+    return _run(args, list(experiments), lambda results: _write_report(args, results, None), facts)
 
 
 def heads(args: Namespace) -> int:
-    options = inputs.given(args, "positions", "window")
-    return _look_closer(args, tr.HeadRestoration(noise=_noise(args), **options), tr.HeadKnockout(**options))
+    options, facts = inputs.given(args, "positions", "window"), inputs.read(args, tr.read_facts)
+    restoration = tr.HeadRestoration(**options, **_choices(args, facts))
+    return _look_closer(args, restoration, tr.HeadKnockout(**options), facts=facts)
 
 
 def edges(args: Namespace) -> int:
@@ -131,12 +146,12 @@ def lens(args: Namespace) -> int:
 
 def trace(args: Namespace) -> int:
     fact = tr.Fact(args.prompt, args.subject, getattr(args, "object", "?"))
-    settings = _restoration(args)
+    settings = _restoration(args, [])
     model = inputs.model(args, args.model, inputs.edits(args)).load()
     if not hasattr(args, "object"):
         fact = tr.own_answer(model, args.prompt, args.subject)
     with console.err.status("Tracing"):
-        results = tr.restore(model, fact, window=settings.window, noise=settings.noise)
+        results = tr.restore(model, fact, window=settings.window, corruption=settings.corruption)
     views.show_trace(results)
     return 0
 

@@ -16,7 +16,7 @@ from trace_remote.errors import TraceError
 
 if TYPE_CHECKING:
     from trace_remote.data.request import EditRequest
-    from trace_remote.engine.editing.changes import Changes, Site
+    from trace_remote.engine.changes import Changes, Site
 
 
 @dataclass(frozen=True, kw_only=True)

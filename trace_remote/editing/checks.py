@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trace_remote.data.bundled import neutral_text
-from trace_remote.data.fact import content_id
 from trace_remote.editing.texts import remembered
 from trace_remote.engine.text.scoring import score_texts
 from trace_remote.experiments.answers import continuation, replies
+from trace_remote.ids import content_id
 
 if TYPE_CHECKING:
     from trace_remote.data.request import EditRequest

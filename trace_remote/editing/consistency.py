@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trace_remote.engine.text.generation import Sample, sample_texts
-from trace_remote.experiments.experiment import Measurement
+from trace_remote.experiments.measurement import Measurement
 
 if TYPE_CHECKING:
     from trace_remote.models.model import Model

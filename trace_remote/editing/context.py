@@ -10,7 +10,7 @@ import torch
 
 from trace_remote.editing.goals import goal_of, read_goals
 from trace_remote.editing.journal import Journal
-from trace_remote.engine.editing.changes import Site, projection_path
+from trace_remote.engine.changes import Site, projection_path
 from trace_remote.progress import Progress, no_progress
 
 if TYPE_CHECKING:

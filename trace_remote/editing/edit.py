@@ -10,19 +10,23 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from trace_remote.editing import files
 from trace_remote.editing.export import export, require_exportable
 from trace_remote.editing.origin import Origin
-from trace_remote.engine.editing.changes import Changes, combine
+from trace_remote.engine.changes import Changes, combine
 from trace_remote.engine.matrices import matrix_shape
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import loaded
+from trace_remote.experiments.measurement import loaded
+from trace_remote.ids import content_id
 from trace_remote.models.adapters import plain_name
 from trace_remote.writing import require_writable
 
 if TYPE_CHECKING:
     from trace_remote.models.model import Model
+
+_APPLIED_PARTS: WeakKeyDictionary[Model, dict[str, set[str]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,9 +81,21 @@ class Edit:
         return f"<Edit {self.label} of {self.base.name}: {made} of {len(self.requests)} requests>"
 
     def __add__(self, other: Edit) -> Edit:
+        if not isinstance(other, Edit):
+            raise TraceError(f"Only an edit can be added to an edit, not {other!r:.60}: read a file with tr.load_edit.")
+        if self._parts & other._parts:
+            raise TraceError(f"{self.label} and {other.label} hold the same edit, which would count twice: keep one.")
         if difference := self.base.difference(other.base):
             raise TraceError(f"{other.label} is for another model than {self.label}: {difference}. Keep them apart.")
         return Edit(combine(self.changes, other.changes), self.base, self.history + other.history)
+
+    def __radd__(self, other: Any) -> Edit:
+        return self if other == 0 else self + other  # `sum` starts from 0
+
+    @property
+    def _parts(self) -> set[str]:
+        """An id for each edit that went into it."""
+        return {content_id(step) for step in self.history}
 
     def apply(self, model: Model) -> None:
         """Put the edit in force, on top of any others, until `undo`.
@@ -99,13 +115,23 @@ class Edit:
         with model.steady():
             if self.label in model.edits:
                 raise TraceError(f"{self.label} is already applied to {model.base_name}: undo it first.")
-            if difference := self.base.difference(Origin.of(model)) or self._misfit(model):
-                revision = f" at revision {self.base.revision}" if self.base.revision else ""
+            applied = _APPLIED_PARTS.setdefault(model, {})
+            if overlap := [label for label in model.edits if applied.get(label, set()) & self._parts]:
                 raise TraceError(
-                    f"{self.label} was made for {self.base.name}{revision}, and {model.name} is another model: "
-                    f"{difference}. Load that model, or make the edit again for this one."
+                    f"{self.label} and {overlap[0]}, which is applied, hold the same edit, so it would count twice: "
+                    "undo that one first."
                 )
+            self._require_origin(model)
             model.add_edit(self.label, self._by_module)
+            applied[self.label] = self._parts
+
+    def _require_origin(self, model: Model) -> None:
+        if difference := self.base.difference(Origin.of(model)) or self._misfit(model):
+            revision = f" at revision {self.base.revision}" if self.base.revision else ""
+            raise TraceError(
+                f"{self.label} was made for {self.base.name}{revision}, and {model.name} is another model: "
+                f"{difference}. Load that model, or make the edit again for this one."
+            )
 
     @property
     def _by_module(self) -> Changes:
@@ -196,9 +222,10 @@ class Edit:
             >>> (edit.export(model, "edited") / "config.json").exists()
             True
         """
-        folder = Path(folder).expanduser()
+        model, folder = loaded(model), Path(folder).expanduser()
         self.check_destinations(None, folder)
-        with loaded(model).steady(), nullcontext() if self.label in model.edits else self.applied(model):
+        with model.steady(), nullcontext() if self.label in model.edits else self.applied(model):
+            self._require_origin(model)  # an adapter may have been switched since it was applied
             export(model, folder)
         return folder
 

@@ -9,13 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trace_remote.data.fact import content_id
-from trace_remote.editing.retries import Outcome, make
+from trace_remote.editing.retries import Outcome, making
 from trace_remote.editing.scoring import questions, require_encodable, require_finite, score_requests
 from trace_remote.engine.text.generation import Sample, sample_texts
-from trace_remote.experiments.experiment import Measurement
+from trace_remote.experiments.answers import continuation, replies
+from trace_remote.experiments.measurement import RECHECKED, Measurement, is_unmoved
+from trace_remote.ids import content_id
+from trace_remote.progress import Progress, no_progress
 
 if TYPE_CHECKING:
+    import xarray as xr
+
     from trace_remote.data.request import EditRequest
     from trace_remote.editing.attempt import Attempt
     from trace_remote.models.model import Model
@@ -44,6 +48,17 @@ class Evaluation(Measurement):
 
     def labels(self) -> dict[str, list[str]]:
         return {"target": ["new", "old"]}
+
+    def reproduces(self, model: Model, stored: xr.Dataset) -> bool:
+        # Only a stored match can be one that ran on past the object, so those are checked first.
+        stored = stored.sortby("exact_rewrite", ascending=False).isel(prompt=slice(4 * RECHECKED))
+        found = replies(
+            model, [continuation(model, *pair) for pair in zip(stored.text.values, stored.object.values, strict=True)]
+        )
+        is_exact = [reply.is_answer for reply in found] == list(stored.exact_rewrite.values == 1)
+        return is_exact and is_unmoved(
+            model, [np.mean(reply.log_p) for reply in found], -stored.nll_rewrite.sel(target="new").values
+        )
 
     def records(
         self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
@@ -76,6 +91,10 @@ class EditorEvaluation(Evaluation):
     attempt: Attempt
     batches: Sequence[Sequence[EditRequest]]
     """The requests that are edited in together."""
+    progress: Progress
+
+    def reproduces(self, model: Model, stored: xr.Dataset) -> bool:
+        return True  # it would take making the edits again
 
     def model_label(self, model: Model) -> str:
         size = len(self.batches[0])
@@ -95,7 +114,8 @@ class EditorEvaluation(Evaluation):
     ) -> Iterator[dict[str, Record]]:
         for batch in self.batches:
             if wanted := [request for request in batch if request.id in facts]:
-                yield from self._scored(model, wanted, make(self.attempt, batch, scored=True))
+                with making(self.attempt, batch, True, self.progress if batch[1:] else no_progress) as outcome:
+                    yield from self._scored(model, wanted, outcome)
 
 
 def _generations(model: Model, requests: Sequence[EditRequest]) -> list[list[str]]:

@@ -45,6 +45,8 @@ def export(model: Model, folder: Path) -> None:
         try:
             plain.save_pretrained(scratch)
             model.tokenizer.save_pretrained(scratch)
+        except ValueError as error:
+            raise TraceError(f"transformers won't save {model.name} ({' '.join(str(error).split())[:300]})") from error
         except Exception as error:  # safetensors and tokenizers each have their own word for a full disk
             raise OSError(first_line(error)) from error
         _require_same(model, type(plain), scratch)

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from trace_remote.editing.origin import Origin
-from trace_remote.engine.editing.changes import Changes
+from trace_remote.engine.changes import Changes
 from trace_remote.errors import TraceError, first_line, require_known_format
 from trace_remote.writing import replacing
 

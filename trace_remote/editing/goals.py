@@ -12,11 +12,11 @@ from trace_remote.editing.lookalikes import guards
 from trace_remote.engine.editing.keys import Reading, read_site
 from trace_remote.errors import TraceError
 from trace_remote.experiments.answers import continuation, replies
-from trace_remote.experiments.experiment import encode
+from trace_remote.experiments.measurement import encode
 
 if TYPE_CHECKING:
     from trace_remote.data.request import EditRequest
-    from trace_remote.engine.editing.changes import Site
+    from trace_remote.engine.changes import Site
     from trace_remote.engine.editing.descent import Goal
     from trace_remote.engine.editing.rerun import ShiftedText
     from trace_remote.models.model import Model
@@ -80,7 +80,7 @@ def guarded(model: Model, request: EditRequest, goal: Goal) -> Goal:
     # Where the goal shifts the token after a subject of one token, they are held at that token too.
     beyond = goal["rows"][0]["at"] == 1 and encode(model, request).subject_last == 0
     rivals = []
-    for guard in guards(request):
+    for guard in guards(model, request):
         with suppress(TraceError):  # too long, or not to be tokenised
             encoded = encode(model, guard)
             rivals += [encoded.prompt[: encoded.subject_end + more] for more in range(1 + beyond)]

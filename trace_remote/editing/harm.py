@@ -17,7 +17,7 @@ from trace_remote.experiments.answers import Reply, continuation, replies
 
 if TYPE_CHECKING:
     from trace_remote.data.request import EditRequest
-    from trace_remote.engine.editing.changes import Changes
+    from trace_remote.engine.changes import Changes
     from trace_remote.engine.text.scoring import Continuation
     from trace_remote.models.model import Model
 
@@ -63,7 +63,7 @@ class Prober:
         subjects = {request.subject for request in edited}
         self._asked: dict[tuple[EditRequest, str, str], Continuation] = {}
         for request in requests:
-            kinds = probes(request, subjects)
+            kinds = probes(model, request, subjects)
             for prompt, answer in request.neighbours[: MOST_NEIGHBOURS * neighbours]:
                 is_edited = any(
                     find_whole(other, prompt) for other in subjects if other != request.subject and other in prompt

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from trace_remote.data.fact import content_id
+from trace_remote.ids import content_id
 from trace_remote.writing import replacing
 
 FORMAT_VERSION = 1

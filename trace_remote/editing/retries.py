@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from trace_remote.editing.files import changes_in, named_factors
 from trace_remote.editing.harm import Prober
 from trace_remote.editing.journal import Journal, Step, journal
 from trace_remote.editing.texts import model_cache
-from trace_remote.engine.editing.changes import Changes, combine
+from trace_remote.engine.changes import Changes, combine
 from trace_remote.progress import Progress, no_progress
 
 if TYPE_CHECKING:
@@ -43,8 +44,12 @@ class Outcome:
     """For each request, its last try: the `strength`, whether it was `guarded`, its `repairs` and its `probes`."""
 
 
-def make(attempt: Attempt, requests: Sequence[EditRequest], scored: bool, progress: Progress = no_progress) -> Outcome:
-    """A change to the model as it is now, which is left so. If it will be `scored`, no neighbour is looked at."""
+@contextmanager
+def making(attempt: Attempt, requests: Sequence[EditRequest], scored: bool, progress: Progress) -> Iterator[Outcome]:
+    """A change to the model as it is now, which is left so. If it will be `scored`, no neighbour is looked at.
+
+    Its finished steps are kept until the caller is done with it.
+    """
     model = attempt.model
     work = [attempt.settings(), scored, model.edits, [request.id for request in requests]]
 
@@ -56,18 +61,16 @@ def make(attempt: Attempt, requests: Sequence[EditRequest], scored: bool, progre
             return _effective(attempt, group)[1]
         return _harmless(attempt.wary(group), group, Prober(model, group, requests, not scored))
 
-    if len(requests) == 1:
-        progress(STEP, 0, 1)
-        outcome = checked(attempt, requests)
-    else:
-        with journal(model_cache(model), work) as steps:
-            if attempt.method.together:
-                progress(STEP, 0, len(requests))
-                outcome = checked(replace(attempt, journal=steps, progress=progress), requests)
-            else:
-                outcome = _one_by_one(model, steps, requests, partial(checked, attempt), progress)
-    progress(STEP, len(requests), len(requests))
-    return outcome
+    with journal(model_cache(model), work) if len(requests) > 1 else nullcontext(Journal()) as steps:
+        if attempt.method.together or len(requests) == 1:
+            progress(STEP, 0, len(requests))
+            outcome = checked(
+                replace(attempt, journal=steps, progress=progress if requests[1:] else no_progress), requests
+            )
+        else:
+            outcome = _one_by_one(model, steps, requests, partial(checked, attempt), progress)
+        progress(STEP, len(requests), len(requests))
+        yield outcome
 
 
 def _one_by_one(

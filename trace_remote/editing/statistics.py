@@ -14,13 +14,13 @@ import torch
 from safetensors import SafetensorError
 
 from trace_remote.data.bundled import BUILTIN, noise_subjects
-from trace_remote.data.fact import content_id
 from trace_remote.data.readers.reading import read_facts
 from trace_remote.editing.texts import model_cache, own_text
-from trace_remote.engine.editing.changes import Site, projection_path
+from trace_remote.engine.changes import Site, projection_path
 from trace_remote.engine.editing.keys import second_moments
 from trace_remote.engine.matrices import matrix_shape
 from trace_remote.errors import TraceError
+from trace_remote.ids import content_id
 from trace_remote.progress import Progress, no_progress
 from trace_remote.writing import replacing
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trace_remote.cache import cache_folder, cached_json
-from trace_remote.data.fact import content_id
 from trace_remote.editing.journal import Step, journal
 from trace_remote.engine.text.generation import Sample, sample_texts
+from trace_remote.ids import content_id
 from trace_remote.progress import Progress, no_progress
 
 if TYPE_CHECKING:

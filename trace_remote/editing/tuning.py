@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from trace_remote.data.bundled import BUILTIN
-from trace_remote.data.fact import content_id
 from trace_remote.data.readers.reading import read_edits
 from trace_remote.editing.attempt import Attempt
 from trace_remote.editing.checks import MOST_DAMAGE, damage
 from trace_remote.editing.journal import Journal, journal
 from trace_remote.editing.scoring import score_requests
 from trace_remote.editing.texts import model_cache, remembered
+from trace_remote.ids import content_id
 from trace_remote.progress import Progress
 
 log = logging.getLogger(__name__)

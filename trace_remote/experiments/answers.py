@@ -18,8 +18,14 @@ if TYPE_CHECKING:
 
 MOST_LOOKS = 4
 """A character can take four tokens."""
-_INSIDE_NUMBER = regex.compile(r"\d[.,]\d")
-_OPEN_NUMBER = regex.compile(r"\d[.,]")
+_NUMERAL = r"[\d〇一二三四五六七八九十百千万億亿]"
+_JOINED = regex.compile(
+    rf"""\d[.,:/]\|\d | \d\|[.,:/]\d | {_NUMERAL}\|{_NUMERAL}  # 3.14, 10:30
+    | \w\|(?:[-&][\p{{Lu}}\d] | ['’]\p{{Lu}})  # Guinea-Bissau, AT&T, O'Neill; but not Paris-based or Rome's
+    | \b\p{{Lu}}\|(?:[+\#] | \.\p{{L}})  # C++, U.S.""",
+    regex.VERBOSE,
+)
+"""Where an answer, a bar and what follows are one name or number, although a mark stands between them."""
 
 
 @dataclass(frozen=True)
@@ -42,13 +48,14 @@ def continuation(model: Model, prompt: str, answer: str) -> Continuation:
 
 
 def _runs_on(answer: str, rest: str) -> bool:
-    splits_number = any(_INSIDE_NUMBER.fullmatch(answer[-left:] + rest[: 3 - left]) for left in (1, 2))
-    return splits_number or 0 not in find_whole(answer[-1:], answer[-1:] + rest)
+    is_joined = bool(_JOINED.search(f"{answer[-2:]}|{rest[:2]}"))
+    return is_joined or 0 not in find_whole(answer[-1:], answer[-1:] + rest)
 
 
 def _is_open(answer: str, rest: str) -> bool:
     """Whether it takes another token to tell."""
-    return not rest.strip("\ufffd") or bool(_OPEN_NUMBER.fullmatch(answer[-1:] + rest))
+    could_run_on = any(_runs_on(answer, rest + following) for following in "A1")
+    return not rest.strip("\ufffd") or (len(rest) == 1 and could_run_on and not _runs_on(answer, rest))
 
 
 def replies(model: Model, asked: Sequence[Continuation], look_past: Sequence[bool] | None = None) -> list[Reply]:

@@ -1,25 +1,23 @@
-"""How the subject is corrupted."""
+"""How the corrupted run differs from the clean one."""
 
 from __future__ import annotations
 
 import functools
-import hashlib
-import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import islice
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from trace_remote.data.bundled import noise_subjects
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import scoring_case
-from trace_remote.validation import plain_numbers, require_count
+from trace_remote.experiments.pool import Pool
+from trace_remote.ids import content_id
+from trace_remote.validation import as_flag, plain_numbers, require_count
 
 if TYPE_CHECKING:
     from trace_remote.data.fact import Fact
-    from trace_remote.engine.patching.branches import Case
-    from trace_remote.engine.patching.branches import WireBranch as Branch
     from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
 
@@ -29,21 +27,32 @@ MAX_SAMPLES = 200
 
 @dataclass(frozen=True)
 class Noise:
-    """Gaussian noise on the subject's embeddings."""
+    """Corrupt a prompt by adding Gaussian noise to its subject's embeddings, as ROME does.
+
+    Args:
+        std: The noise's standard deviation. The default is three times that of the embeddings of `subjects`.
+        samples: How many draws each fact gets. Its scores are averaged over them.
+        seed: The seed of the draws.
+        shared: Give every fact the same draws, as ROME does. By default each has its own, seeded by its text.
+        subjects: The names that set the default `std`. By default they are a bundled list, so that the noise never
+            depends on which facts a run holds.
+
+    Examples:
+        >>> tr.sever(model, fact, corruption=tr.Noise(samples=2)).attrs["samples"]
+        2
+    """
 
     std: float | None = None
-    """The default is three times the spread of the embeddings of `subjects`."""
     _: KW_ONLY
     samples: int = 10
     seed: int = 1
     shared: bool = False
-    """Give every fact the same draws, as ROME does. By default each has its own, seeded by its text."""
     subjects: Sequence[str] | None = None
-    """The default is a bundled, frozen list, so that the noise never depends on which facts a run holds."""
 
     def __post_init__(self) -> None:
         plain_numbers(self)
         require_count("The number of noise samples", self.samples, MAX_SAMPLES)
+        as_flag("shared", self.shared)
         require_count("The seed", self.seed, 2**32 - 1, least=0)
         if self.std is not None and not (isinstance(self.std, Real) and 0 <= float(self.std) < math.inf):
             raise TraceError(f"The noise's std is {self.std}: give a number of 0 or more, or leave it unset.")
@@ -52,54 +61,120 @@ class Noise:
                 raise TraceError("The noise's subjects must be a list of names that is not empty.")
             object.__setattr__(self, "subjects", tuple(self.subjects))
 
+    def level(self, model: Model) -> float:
+        """Give the standard deviation that this noise has on a model.
+
+        Args:
+            model: A model from `load`.
+
+        Returns:
+            `std`, or three times the standard deviation of the subjects' embeddings.
+
+        Examples:
+            >>> round(tr.Noise().level(model), 1)
+            0.4
+        """
+        from trace_remote.engine.embedding_std import embedding_spread  # torch, which naming a Noise should not load
+
+        if self.std is not None:
+            return float(self.std)
+        with model.steady():
+            if (key := ("sigma", self._subjects)) not in model.memo:
+                ids = [token for subject in self._subjects for token in model.tokens.plain(subject)]
+                model.memo[key] = model.call(embedding_spread, model.layout, ids)
+            return SIGMAS * model.memo[key]
+
     @functools.cached_property
     def _subjects(self) -> tuple[str, ...]:
         return tuple(self.subjects or noise_subjects())
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         level = (
             f"{SIGMAS} sigma of subjects {_digest(self._subjects).hex()[:8]}" if self.std is None else float(self.std)
         )
         return {"noise": level, "samples": self.samples, "seed": self.seed, "shared": self.shared}
 
-    def level(self, model: Model, weights: str) -> float:
-        """The std in force for this model."""
-        from trace_remote.engine.embedding_std import embedding_spread  # torch, which naming a Noise should not load
+    def _prepare(self, model: Model) -> dict[str, Any]:
+        return {"noise_std": self.level(model)}
 
-        if self.std is not None:
-            return float(self.std)
-        key = ("sigma", weights, self._subjects)
-        if key not in model.memo:
-            ids = [token for subject in self._subjects for token in model.tokens.plain(subject)]
-            model.memo[key] = model.call(embedding_spread, model.layout, ids)
-        return SIGMAS * model.memo[key]
+    def _wire(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> dict[str, Any]:
+        seed = self.seed if self.shared else [self.seed, *_digest([fact.prompt, fact.subject_span])[:16]]
+        span = {"start": encoding.subject_start, "end": encoding.subject_end}
+        return {"samples": self.samples, "corruption": {**span, "std": prepared["noise_std"], "seed": seed}}
 
-    def case(self, fact: Fact, encoding: Encoding, std: float, branches: list[Branch]) -> Case:
-        """A case that scores the object, with this noise in its corrupted runs."""
-        own = _digest([fact.prompt, fact.subject_span])
+
+@dataclass(frozen=True)
+class Swap:
+    """Corrupt a prompt by putting another subject of the same relation in it.
+
+    Unlike noise, this gives the model a text such as it was trained on. The other subject must have as many tokens, and
+    an object that starts with another token. A fact for which the pool has no such subject gets NaN.
+
+    Args:
+        pool: The facts to draw subjects from. Facts without a `relation` are matched by their template.
+        samples: How many subjects each fact gets. If the pool has fewer, they are used in turn.
+
+    Examples:
+        >>> swap = tr.Swap(tr.read_facts("builtin"), samples=2)
+        >>> tr.sever(model, facts[:2], corruption=swap).attrs["corruption"]
+        'swap'
+    """
+
+    pool: Iterable[Fact]
+    _: KW_ONLY
+    samples: int = 5
+
+    def __post_init__(self) -> None:
+        plain_numbers(self)
+        require_count("The number of swapped subjects", self.samples, MAX_SAMPLES)
+        object.__setattr__(self, "pool", Pool(self.pool))
+
+    def _settings(self) -> dict[str, Any]:
+        return {"corruption": "swap", "pool": self.pool.id, "samples": self.samples}  # type: ignore[attr-defined]
+
+    def _prepare(self, model: Model) -> dict[str, Any]:
+        return {}
+
+    def _wire(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> dict[str, Any]:
+        start, end = encoding.subject_start, encoding.subject_end
+
+        def frame(text: Encoding) -> tuple:
+            return text.prompt[: text.subject_start], text.prompt[text.subject_end :], text.subject_end
+
+        others = self.pool.others(model, fact, encoding)  # type: ignore[attr-defined]
+        donors = list(islice((other for other in others if frame(other) == frame(encoding)), self.samples))
+        subjects = [donor.prompt[start:end] for donor in donors]
         return {
-            **scoring_case(encoding, branches),
             "samples": self.samples,
-            "corruption": {
-                "start": encoding.subject_start,
-                "end": encoding.subject_end,
-                "std": std,
-                "seed": self.seed if self.shared else [self.seed, *own[:16]],
-            },
+            "corruption": {"start": start, "end": end, "std": 0.0, "seed": 0, "subjects": subjects},
+            "rivals": [donor.object[0] for donor in donors],
         }
 
 
+Corruption: TypeAlias = Noise | Swap
 DEFAULT_NOISE = Noise()
 
 
-def as_noise(noise: Any) -> Noise:
+def as_corruption(given: Any, pool: Iterable[Fact] | None = None) -> Corruption:
     """A number is the noise's std, as on the command line."""
-    if isinstance(noise, Real) and not isinstance(noise, bool):
-        return Noise(float(noise))
-    if not isinstance(noise, Noise):
-        raise TraceError(f"The noise is {noise!r:.60}: give tr.Noise(), with options such as std=0.1 or samples=5.")
-    return noise
+    if isinstance(given, Corruption):
+        return given
+    if isinstance(given, Real) and not isinstance(given, bool):
+        return Noise(float(given))
+    if isinstance(given, str) and (given == "noise" or (given == "swap" and pool is not None)):
+        return DEFAULT_NOISE if given == "noise" else Swap(pool or ())
+    raise TraceError(
+        f"The corruption is {given!r:.60}: give tr.Noise(), with options such as std=0.1, or tr.Swap(facts)."
+    )
+
+
+def one_corruption(noise: Any, corruption: Any) -> Corruption | None:
+    """`noise=` is the short way to say that the corruption is noise."""
+    if corruption is not None and noise not in (None, DEFAULT_NOISE, corruption):
+        raise TraceError("Both noise= and corruption= say how the subject is corrupted: keep one.")
+    chosen = noise if corruption is None else corruption
+    return None if chosen is None else as_corruption(chosen)
 
 
 def _digest(content: Any) -> bytes:
-    return hashlib.sha256(json.dumps(content).encode()).digest()
+    return bytes.fromhex(content_id(content, 64))

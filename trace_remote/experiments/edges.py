@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from trace_remote.experiments.experiment import CLEAN, Experiment, require_attention, scoring_case
+from trace_remote.experiments.experiment import Experiment
+from trace_remote.experiments.grids import Grid
+from trace_remote.experiments.patches import Patch, positions_of
 from trace_remote.validation import plain_numbers, require_count
-from trace_remote.windows import window_at
+from trace_remote.windows import layers_around
 
 if TYPE_CHECKING:
-    from trace_remote.data.fact import Fact
-    from trace_remote.engine.patching.branches import Answer, Case
-    from trace_remote.engine.patching.branches import WireBranch as Branch
     from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
-    from trace_remote.store.schema import Record
-
-EDGES = ("subject", "others", "itself")
-
-
-def _keys(encoding: Encoding) -> dict[str, tuple[int, ...]]:
-    """The tokens to hide, for the edges that this prompt has. A token must be left something to attend to."""
-    subject = range(encoding.subject_start, encoding.subject_end)
-    hidden = (subject, [at for at in range(encoding.last) if at not in subject], [encoding.last])
-    return {edge: tuple(keys) for edge, keys in zip(EDGES, hidden, strict=True) if 0 < len(keys) <= encoding.last}
 
 
 @dataclass(frozen=True, kw_only=True)
 class EdgeKnockout(Experiment):
+    """The experiment of `knockout_edges`, to pass to `study` or `run`.
+
+    Args:
+        window: In how many layers an edge is cut together.
+
+    Examples:
+        >>> tr.run(model, tr.EdgeKnockout(window=3), fact).edge.values.tolist()
+        ['subject', 'others', 'itself']
+    """
+
     name = "edge_knockout"
-    dims = {"p_edge_cut": ("edge", "layer")}
 
     window: int = 9
 
@@ -43,23 +40,15 @@ class EdgeKnockout(Experiment):
     def settings(self) -> dict[str, Any]:
         return {"edge_window": self.window}
 
-    def labels(self) -> dict[str, list[str]]:
-        return {"edge": list(EDGES)}
+    def grids(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
+        subject = positions_of("subject", encoding)
+        others = [position for position in range(encoding.last) if position not in subject]
+        edges: dict[str, Sequence[int]] = {"subject": subject, "others": others, "itself": [encoding.last]}
 
-    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
-        require_attention(model, heads=False)
-        return {}
+        def cut(edge: str, layer: int) -> Patch | None:
+            if not 0 < len(edges[edge]) <= encoding.last:  # the prompt lacks it, or nothing would be left to attend to
+                return None
+            layers = layers_around(layer, self.window, model.layers)
+            return Patch("attn", layers, "last", "zero", attending_to=edges[edge])
 
-    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
-        branches: list[Branch] = [
-            ("clean", ((("edges", keys), encoding.last, *window_at(layer, self.window, model.layers), "zero"),))
-            for keys in _keys(encoding).values()
-            for layer in range(model.layers)
-        ]
-        return scoring_case(encoding, [CLEAN, *branches])
-
-    def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
-        p = answer["p"].numpy()
-        cut = np.full((len(EDGES), model.layers), np.nan, dtype=p.dtype)
-        cut[[EDGES.index(edge) for edge in _keys(encoding)]] = p[1:].reshape(-1, model.layers)
-        return {"p_clean": p[0], "p_edge_cut": cut}
+        return {"edge_cut": Grid(cut, edge=edges, layer=range(model.layers))}

@@ -1,72 +1,170 @@
-"""What an experiment is, and what all of them share."""
+"""An experiment is three choices: a corruption, grids of patches, and a score."""
 
 from __future__ import annotations
 
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from trace_remote.errors import TraceError
+from trace_remote.experiments.corruptions import Corruption, as_corruption
+from trace_remote.experiments.grids import Grid, gap
+from trace_remote.experiments.measurement import Measurement, encode
+from trace_remote.experiments.patches import RUNS, Branch
+from trace_remote.experiments.scores import PROBABILITY, LogitDifference, Score, TopTokens, as_score
+from trace_remote.ids import content_id
+from trace_remote.store.files import stored_in
 
 if TYPE_CHECKING:
     from trace_remote.data.fact import Fact
-    from trace_remote.engine.patching.branches import Answer, Case
-    from trace_remote.engine.patching.branches import WireBranch as Branch
+    from trace_remote.engine.patching.branches import Answer, Case, WireBranch
     from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
     from trace_remote.store.schema import Dims, Record
 
-CLEAN: Branch = ("clean", ())
-CORRUPTED: Branch = ("corrupted", ())
-PLACES = ("subject_last", "subject", "last", "all")
+log = logging.getLogger(__name__)
 
-
-class Measurement(ABC):
-    """Anything that gives a record for each fact, and so can be stored and resumed."""
-
-    name: ClassVar[str]
-    """Its key in the store."""
-    dims: ClassVar[Dims] = {}
-    """Of each of its variables that is not a single value, after `model` and `prompt`."""
-
-    @abstractmethod
-    def settings(self) -> dict[str, Any]:
-        """Every choice that its numbers depend on."""
-
-    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
-        """Measure what it needs from the model, whose weights have this identity. The result is recorded."""
-        return {}
-
-    def labels(self) -> dict[str, list[str]]:
-        """For those of its dimensions that are not numbered."""
-        return {}
-
-    def schema(self, model: Model, example: Encoding | None) -> tuple[Dims, dict[str, list[Any]]]:
-        """Its variables' dimensions, and the labels of those that have any."""
-        return self.dims, self.labels()
-
-    def model_label(self, model: Model) -> str:
-        return model.name
-
-    @abstractmethod
-    def records(
-        self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
-    ) -> Iterator[dict[str, Record]]:
-        """Its variables for these facts, by their ids, a job at a time."""
+CLEAN: WireBranch = ("clean", ())
+_NOTHING_TO_COMPARE = (
+    "no other subject to swap in, or no rival object. A swap needs another fact of the same relation (or template) "
+    "whose subject has as many tokens, and a rival needs one with another object"
+)
 
 
 class Experiment(Measurement):
-    """A measurement that is a list of branches for the engine."""
+    """The base of every experiment. For one of your own, give it a `name` and a method `grids`.
+
+    `run` and `study` then run, store, resume and export it, locally or on NDIF. Beside each grid, the results hold the
+    score of the unpatched runs, such as `p_clean` and `p_corrupted`.
+
+    Attributes:
+        name: Its key in a store.
+        corruption: A `Noise` or a `Swap`. By default there is only the clean run.
+        score: What is read from each run; by default `Probability()`. A list of scores adds the dimension `score`.
+
+    Examples:
+        >>> class Skipping(tr.Experiment):
+        ...     name = "skipping"
+        ...
+        ...     def grids(self, model, encoding):
+        ...         def skip(layer):
+        ...             return [tr.Patch(module, layer, "last", "zero") for module in ("attn", "mlp")]
+        ...
+        ...         return {"skipped": tr.Grid(skip, layer=range(model.layers))}
+        >>> tr.run(model, Skipping(), fact).p_skipped.dims
+        ('model', 'prompt', 'layer')
+    """
+
+    corruption: Any = None
+    score: Any = PROBABILITY
+    _may_lack_rivals = False
+
+    def grids(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
+        """Say which branches to run on one fact.
+
+        Args:
+            model: The model, with its `layers`, `heads` and `width`.
+            encoding: The fact's tokens, and where its subject stands among them.
+
+        Returns:
+            A `Grid` for each variable, by its name without the score's prefix: "skipped" becomes `p_skipped`.
+
+        Examples:
+            >>> encoding = tr.Encoding(prompt=[1, 2, 3], object=[4], subject_start=0, subject_end=2)
+            >>> tr.Restoration().grids(model, encoding)
+            {'restored': <Grid of module: 3, position: 3, layer: 6>}
+        """
+        return {}
+
+    def settings(self) -> dict[str, Any]:
+        """Name every choice that the numbers depend on. Other settings make another run in a store.
+
+        Returns:
+            By default: the corruption's and the score's settings, the experiment's own plain attributes, and a
+            checksum of the code of `grids` and of the values that it reads.
+
+        Examples:
+            >>> tr.Lens(top=5).settings()
+            {'top': 5}
+        """
+        from trace_remote.models.foreign import values_read  # torch, which the built-in experiments do without
+
+        plain = {name: value for name, value in vars(self).items() if isinstance(value, bool | int | float | str)}
+        code = {name: getattr(self, name) for name in ("grids", "plan", "label")}
+        return plain | self._choices() | {"code": content_id(sorted(values_read(code).items()))}
+
+    @property
+    def _corruption(self) -> Corruption | None:
+        return None if self.corruption is None else as_corruption(self.corruption)
+
+    @property
+    def _scores(self) -> list[Score]:
+        scores = list(map(as_score, self.score if self._has_score_dimension else [self.score]))
+        if not scores or (self._has_score_dimension and any(isinstance(score, TopTokens) for score in scores)):
+            raise TraceError("A list of scores must hold some, and only numbers: run TopTokens by itself.")
+        return scores
+
+    @property
+    def _has_score_dimension(self) -> bool:
+        return isinstance(self.score, list | tuple)
+
+    def _choices(self) -> dict[str, Any]:
+        """The settings of its corruption and its scores."""
+        settings = self._corruption._settings() if self._corruption else {}
+        for score in self._scores:
+            settings |= score._settings()
+        return settings | ({"score": [score.name for score in self._scores]} if self._has_score_dimension else {})
+
+    def _variables(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
+        """All its grids, by the names that they have in the results."""
+        grids = self.grids(model, encoding)
+        if not isinstance(grids, dict) or not grids or not all(isinstance(grid, Grid) for grid in grids.values()):
+            raise TraceError(f"{type(self).__name__}.grids() must give a dict from each variable's name to its Grid.")
+        if taken := grids.keys() & set(RUNS):
+            raise TraceError(f"The name {taken.pop()!r} is that of an unpatched run: give the grid another.")
+        unpatched = {run: Grid(lambda run=run: Branch(into=run)) for run in RUNS[: 1 + bool(self.corruption)]}
+        prefix = "score" if self._has_score_dimension else self._scores[0]._prefix
+        return {f"{prefix}_{name}".rstrip("_"): grid for name, grid in (unpatched | grids).items()}
+
+    @property
+    def _speaks_wire(self) -> bool:
+        """Whether it gives the engine's cases itself, in `plan` and `label`."""
+        return type(self).label is not Experiment.label
+
+    def schema(self, model: Model, example: Encoding | None) -> tuple[Dims, dict[str, list[Any]]]:
+        if self._speaks_wire or example is None:
+            return super().schema(model, example)
+        variables, first = self._variables(model, example), ("score",) * self._has_score_dimension
+        last = ("rank",) * isinstance(self._scores[0], TopTokens)
+        labels: dict[str, list[Any]] = {"score": [score.name for score in self._scores]} if first else {}
+        for name, grid in variables.items():
+            if "position" in grid._labels:
+                raise TraceError(
+                    f"The dimension 'position' of {name} must be range(len(encoding.prompt)): give None for the "
+                    "positions that you leave out."
+                )
+            labels |= grid._labels
+        for name, grid in variables.items():
+            if odd := [dim for dim in grid._dimensions if grid._labels.get(dim) != labels.get(dim)]:
+                raise TraceError(f"{name} has other values of {odd[0]!r} than another grid: name them differently.")
+        return {name: (*first, *grid._dimensions, *last) for name, grid in variables.items()}, labels
+
+    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
+        return self._corruption._prepare(model) if self._corruption and not self._speaks_wire else {}
 
     def records(
         self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
     ) -> Iterator[dict[str, Record]]:
+        encodings = {label: encode(model, fact) for label, fact in facts.items()}
+        if not self._speaks_wire:
+            # A run that resumes is given only its remaining facts, which can't speak for those that are stored.
+            self._require_sense(model, facts, encodings, prepared, is_whole=not (journal and stored_in(journal)))
+
         def plan(label: str) -> Case:
-            return self.plan(model, facts[label], encode(model, facts[label]), prepared)
+            return self.plan(model, facts[label], encodings[label], prepared)
 
         for answers in model.answer(list(facts), plan, journal):
             for label, answer in answers.items():
@@ -75,40 +173,69 @@ class Experiment(Measurement):
                         f"{model.name} overflowed in {model.layout['dtype']} on {facts[label].prompt!r}: use "
                         "bfloat16 or float32, or less noise."
                     )
-            yield {label: self.label(model, encode(model, facts[label]), answer) for label, answer in answers.items()}
+            yield {label: self.label(model, encodings[label], answer) for label, answer in answers.items()}
 
-    @abstractmethod
-    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case: ...
+    def _require_sense(
+        self, model: Model, facts: dict[str, Any], encodings: dict[str, Encoding], prepared: Any, is_whole: bool
+    ) -> None:
+        """Refuse, before any work, what would be mislabelled or all NaN."""
+        first, *others = (self.schema(model, encoding) for encoding in encodings.values())
+        if any(other != first for other in others):
+            raise TraceError(
+                f"The grids of {self.name} have other dimensions or labels for some facts: make them the same for all, "
+                "and give None for a cell that a fact lacks."
+            )
+        if self._may_lack_rivals:
+            return
+        lacking = sum(self._lacks(self._case(model, facts[label], encodings[label], prepared)) for label in facts)
+        if lacking == len(facts) and is_whole:
+            raise TraceError(f"These facts have {_NOTHING_TO_COMPARE}: give a larger pool, as in tr.Swap(all_facts).")
+        if lacking:
+            log.warning("%d of %d facts will be NaN, for they have %s.", lacking, len(facts), _NOTHING_TO_COMPARE)
 
-    @abstractmethod
+    def _case(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Any:
+        """Its case, with the clean run as the only branch."""
+        case: Any = scoring_case(encoding, [CLEAN])
+        case |= self._corruption._wire(model, fact, encoding, prepared) if self._corruption else {}
+        for score in self._scores:
+            case |= score._wire(model, fact, encoding, case)
+        return case
+
+    def _lacks(self, case: Any) -> bool:
+        """Whether the fact has no subject to swap in, or no rival for its only score."""
+        needs_rivals = all(isinstance(score, LogitDifference) for score in self._scores)
+        return (case["corruption"] or {}).get("subjects") == [] or (needs_rivals and not case["rivals"])
+
+    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
+        """The grids as the engine takes them: plain data, which can travel to NDIF.
+
+        :meta private:
+        """
+        case = self._case(model, fact, encoding, prepared)
+        if self._lacks(case):
+            return case
+        branches = [branch for grid in self._variables(model, encoding).values() for branch in grid._cells.values()]
+        patches = (patch for branch in branches for patch in branch.patches if not isinstance(patch.value, str))
+        case["branches"] = [branch._wire(model, encoding, bool(self.corruption)) for branch in branches]
+        return case | {"vectors": {patch._source: patch._vector for patch in patches}}
+
     def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
-        """The answer to `plan`'s case, by variable."""
+        """The answer to `plan`'s case, by variable.
+
+        :meta private:
+        """
+        variables = self._variables(model, encoding)
+        ends = np.cumsum([len(grid._cells) for grid in variables.values()])
+        by_score: list[Sequence[np.ndarray]] = []
+        for values in (score._values(model, answer) for score in self._scores):
+            if len(values) < ends[-1]:  # the fact could not be measured
+                values = np.full((ends[-1], *values.shape[1:]), gap(values), values.dtype)
+            by_score.append(list(map(Grid._filled, variables.values(), np.split(values, ends[:-1]))))
+        found = (np.stack(values) if self._has_score_dimension else values[0] for values in zip(*by_score, strict=True))
+        return dict(zip(variables, found, strict=True))
 
 
-def loaded(model: Any) -> Model:
-    """The model, if it is one that `load` gave."""
-    if hasattr(type(model), "steady"):
-        return model
-    if isinstance(model, str | os.PathLike):
-        remedy = f"tr.load({os.fspath(model)!r})"
-    elif hasattr(model, "state_dict"):
-        remedy = "tr.load(model, tokenizer=tokenizer)"
-    else:
-        remedy = "model.load()" if hasattr(model, "load") else "tr.load(name)"
-    raise TraceError(f"The model is a {type(model).__name__}, not a loaded model: pass {remedy} in its place.")
-
-
-def require_experiment(experiment: Any) -> None:
-    if not isinstance(experiment, Measurement):
-        name = experiment.__name__ if isinstance(experiment, type) else "tr.Restoration"
-        raise TraceError(f"The experiment is {experiment!r:.60}: give one with its settings, such as {name}().")
-
-
-def encode(model: Model, fact: Fact) -> Encoding:
-    return model.tokens.encode(fact.text, len(fact.prompt), fact.subject_span)
-
-
-def scoring_case(encoding: Encoding, branches: list[Branch]) -> Case:
+def scoring_case(encoding: Encoding, branches: list[WireBranch]) -> Case:
     """A case that scores the whole object, teacher-forced, on the clean prompt."""
     ids = encoding.prompt + encoding.object[:-1]
     return {
@@ -120,23 +247,3 @@ def scoring_case(encoding: Encoding, branches: list[Branch]) -> Case:
         "top_k": 0,
         "branches": branches,
     }
-
-
-def positions_of(choice: str, encoding: Encoding) -> range:
-    """The prompt's tokens that one of `PLACES` stands for."""
-    first = {"subject_last": encoding.subject_last, "subject": encoding.subject_start, "last": encoding.last, "all": 0}
-    return range(first[choice], encoding.subject_end if choice.startswith("subject") else len(encoding.prompt))
-
-
-def top_tokens(model: Model, answer: Answer) -> np.ndarray:
-    """(branch, rank): the likeliest tokens at the first position read, as text."""
-    distinct, where = np.unique(answer["top"][:, 0].numpy(), return_inverse=True)
-    return np.array(model.tokens.texts(distinct.tolist()), dtype=object)[where]
-
-
-def require_attention(model: Model, heads: bool) -> None:
-    if not model.layout["heads"] or (heads and not all(model.layout["attn_projection"])):
-        raise TraceError(
-            f"Some layers of {model.name} have no ordinary attention, so its heads and edges can't be told apart: "
-            "restore or knock out whole modules."
-        )

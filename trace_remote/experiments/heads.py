@@ -5,26 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from trace_remote.experiments.corruptions import DEFAULT_NOISE, Noise, as_noise
-from trace_remote.experiments.experiment import (
-    CLEAN,
-    CORRUPTED,
-    PLACES,
-    Experiment,
-    positions_of,
-    require_attention,
-    scoring_case,
-)
+from trace_remote.experiments.between_runs import BetweenRuns
+from trace_remote.experiments.corruptions import DEFAULT_NOISE, Noise
+from trace_remote.experiments.experiment import Experiment
+from trace_remote.experiments.grids import Grid
+from trace_remote.experiments.patches import DIRECTIONS, PLACES, Branch, Patch, require_attention
 from trace_remote.validation import plain_numbers, require_choice, require_count
-from trace_remote.windows import window_at
+from trace_remote.windows import layers_around
 
 if TYPE_CHECKING:
-    from trace_remote.data.fact import Fact
-    from trace_remote.engine.patching.branches import Answer, Case
-    from trace_remote.engine.patching.branches import WireBranch as Branch
     from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
-    from trace_remote.store.schema import Record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,60 +29,61 @@ class _ByHead(Experiment):
         require_count("The window", self.window, 1000)
 
     def settings(self) -> dict[str, Any]:
-        return {"head_positions": self.positions, "head_window": self.window}
+        return {"head_positions": self.positions, "head_window": self.window, **self._choices()}
 
-    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
+    def _grid(self, model: Model, value: str, into: str) -> Grid:
+        def branch(layer: int, head: int) -> Branch:
+            layers = layers_around(layer, self.window, model.layers)
+            return Branch(Patch("attn", layers, self.positions, value, heads=head), into=into)
+
         require_attention(model, heads=True)
-        return {}
-
-    def _branches(self, model: Model, encoding: Encoding, base: str, source: str) -> list[Branch]:
-        positions = positions_of(self.positions, encoding)
-        return [
-            (
-                base,
-                tuple(
-                    (("heads", (head,)), at, *window_at(layer, self.window, model.layers), source) for at in positions
-                ),
-            )
-            for layer in range(model.layers)
-            for head in range(model.layout["heads"])
-        ]
+        return Grid(branch, layer=range(model.layers), head=range(model.heads))
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadRestoration(_ByHead):
+class HeadRestoration(_ByHead, BetweenRuns):
+    """The experiment of `restore_heads`, to pass to `study` or `run`.
+
+    Args:
+        positions: Where a head is restored: "subject_last", "subject", "last" or "all".
+        window: In how many layers the head of that number is restored together.
+        noise: The noise on the subject. It is short for `corruption=`.
+        corruption: A `Noise` or a `Swap`.
+        score: What is read from each run, such as `LogProbability()`.
+        direction: "denoise" writes clean values into the corrupted run, and "noise" the reverse.
+
+    Examples:
+        >>> tr.run(model, tr.HeadRestoration(positions="last"), fact).p_head_restored.shape
+        (1, 1, 6, 12)
+    """
+
     name = "head_restoration"
-    dims = {"p_head_restored": ("layer", "head")}
 
     noise: Noise = DEFAULT_NOISE
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "noise", as_noise(self.noise))
+        _ByHead.__post_init__(self)
+        BetweenRuns.__post_init__(self)
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | self.noise.settings()
-
-    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
-        return super().prepare(model, weights) | {"noise_std": self.noise.level(model, weights)}
-
-    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
-        branches = [CLEAN, CORRUPTED, *self._branches(model, encoding, "corrupted", "clean")]
-        return self.noise.case(fact, encoding, prepared["noise_std"], branches)
-
-    def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
-        p = answer["p"].numpy()
-        return {"p_clean": p[0], "p_corrupted": p[1], "p_head_restored": p[2:].reshape(model.layers, -1)}
+    def grids(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
+        name = "head_restored" if self.direction == "denoise" else "head_held"
+        return {name: self._grid(model, *DIRECTIONS[self.direction])}
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeadKnockout(_ByHead):
+    """The experiment of `knockout_heads`, to pass to `study` or `run`.
+
+    Args:
+        positions: Where a head is zeroed: "subject_last", "subject", "last" or "all".
+        window: In how many layers the head of that number is zeroed together.
+
+    Examples:
+        >>> tr.run(model, tr.HeadKnockout(), fact).p_head_zeroed.shape
+        (1, 1, 6, 12)
+    """
+
     name = "head_knockout"
-    dims = {"p_head_zeroed": ("layer", "head")}
 
-    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
-        return scoring_case(encoding, [CLEAN, *self._branches(model, encoding, "clean", "zero")])
-
-    def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
-        p = answer["p"].numpy()
-        return {"p_clean": p[0], "p_head_zeroed": p[1:].reshape(model.layers, -1)}
+    def grids(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
+        return {"head_zeroed": self._grid(model, "zero", "clean")}

@@ -5,49 +5,55 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from trace_remote.engine.layout import UPDATES
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import Experiment, scoring_case, top_tokens
-from trace_remote.store.schema import UPDATES
+from trace_remote.experiments.experiment import Experiment
+from trace_remote.experiments.grids import Grid
+from trace_remote.experiments.patches import Patch
+from trace_remote.experiments.scores import TopTokens
 from trace_remote.validation import plain_numbers, require_count
 
 if TYPE_CHECKING:
-    from trace_remote.data.fact import Fact
-    from trace_remote.engine.patching.branches import Answer, Case
-    from trace_remote.engine.patching.branches import WireBranch as Branch
     from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
-    from trace_remote.store.schema import Record
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lens(Experiment):
+    """The experiment of `lens`, to pass to `study` or `run`.
+
+    Args:
+        top: How many tokens to keep.
+
+    Examples:
+        >>> tr.run(model, tr.Lens(top=3), fact).subject_tokens.shape
+        (1, 1, 6, 3)
+    """
+
     name = "lens"
-    dims = {"subject_tokens": ("layer", "rank")}
 
     top: int = 20
 
     def __post_init__(self) -> None:
         plain_numbers(self)
         require_count("The number of top tokens", self.top, 500)
+        vars(self)["score"] = TopTokens(self.top, position="subject_last")
 
     def settings(self) -> dict[str, Any]:
         return {"top": self.top}
 
-    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
+    def grids(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
         if not model.layout.get("lets_through", True):
             raise TraceError(
                 f"A hook in {model.name} writes to the residual stream, so it would add to the states of earlier "
                 "layers on their way to the head: remove it for the lens."
             )
-        return {}
 
-    def plan(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> Case:
-        # With every later update zeroed, a layer's state reaches the head as it is.
-        branches: list[Branch] = [
-            ("clean", tuple((module, encoding.subject_last, layer + 1, model.layers, "zero") for module in UPDATES))
-            for layer in range(model.layers)
-        ]
-        return {**scoring_case(encoding, branches), "reads": [encoding.subject_last], "targets": [0], "top_k": self.top}
+        def passed_on(layer: int) -> list[Patch]:
+            """With every later update zeroed, a layer's state reaches the head as it is."""
+            later = range(layer + 1, model.layers)
+            return [Patch(module, later, value="zero") for module in UPDATES if later]
 
-    def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
-        return {"subject_tokens": top_tokens(model, answer)}
+        return {"subject_tokens": Grid(passed_on, layer=range(model.layers))}
+
+    _variables = grids  # the last layer's state is the clean run's

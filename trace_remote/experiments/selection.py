@@ -13,7 +13,7 @@ import numpy as np
 
 from trace_remote.data.fact import Fact, find_whole
 from trace_remote.errors import TraceError
-from trace_remote.experiments.experiment import Measurement, encode
+from trace_remote.experiments.measurement import Measurement, encode
 
 if TYPE_CHECKING:
     from trace_remote.models.model import Model
@@ -50,10 +50,16 @@ class Selection(Measurement):
                 if np.isnan(reply.log_p).any():
                     raise TraceError(f"{model.name} overflowed on {facts[label].prompt!r}: use bfloat16 or float32.")
                 reason = "" if reply.is_answer else f"{SAYS}{reply.text!r}{RUNS_ON * reply.has_tokens}"
-                if not self.keep_copies and find_whole(facts[label].object.casefold(), facts[label].prompt.casefold()):
+                if not self.keep_copies and _stands_in_prompt(facts[label]):
                     reason = COPIED
                 records[label] = {"p_clean": np.float32(np.exp(sum(reply.log_p))), "skipped": reason}
             yield records
+
+
+def _stands_in_prompt(fact: Fact) -> bool:
+    if len(fact.object) <= 2:  # the symbol "In" and the note "A" are not the words that open a sentence
+        return any(find_whole(fact.object, fact.prompt)) or fact.object in fact.subject.split()
+    return bool(find_whole(fact.object.casefold(), fact.prompt.casefold()))
 
 
 def _cause(fact: Fact, reason: str) -> tuple[str, str]:

@@ -9,11 +9,12 @@ import copy
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
-from trace_remote.errors import TraceError
+from trace_remote.errors import TraceError, first_line
 
 _WRAPPED = ("base_layer", "original_module")
 
@@ -21,6 +22,8 @@ _WRAPPED = ("base_layer", "original_module")
 def unwrapped(hf: Any) -> Any:
     """The transformers model inside PEFT's or torch.compile's wrapper."""
     hf = hf._modules.get("_orig_mod", hf)
+    if type(hf).__name__ == "PeftMixedModel":
+        return hf.base_model.model
     return hf.get_base_model() if hasattr(type(hf), "get_base_model") else hf
 
 
@@ -116,13 +119,23 @@ def in_force_only(root: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, NotImplementedError) as error:
+        raise TraceError(
+            f"The adapter can't be merged into {path} ({first_line(error)}): keep the edit file beside the adapter."
+        ) from error
+
+
 def merged(root: Any) -> Any:
     """A copy without adapters, whose weights hold those in force. It shares the weights that they don't touch."""
     clone = copy.deepcopy(root, {id(tensor): tensor for tensor in [*root.parameters(), *root.buffers()]})
     for path, layer in adapter_layers(clone).items():
         layer = copy.deepcopy(layer)
         names = _in_force(layer)
-        with warnings.catch_warnings(action="ignore"):  # of layers that are merged already
+        with warnings.catch_warnings(action="ignore"), _explained(path):  # of layers that are merged already
             if hasattr(layer, "unload_and_optionally_merge_module"):
                 plain = layer.unload_and_optionally_merge_module(bool(names), True, names) if names else None
             else:

@@ -22,6 +22,7 @@ from safetensors import SafetensorError
 from transformers.utils import cached_file
 
 from trace_remote.errors import TraceError, first_line
+from trace_remote.models.adapters import plain_name
 from trace_remote.quiet import quiet_transformers
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -168,8 +169,12 @@ class Adapter(Checkpoint):
             )
         # A new adapter's weights are drawn at random before they are read.
         with self.explained(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-            adapted = peft.PeftModel.from_pretrained(hf, self.name, revision=self.revision)
             saved = peft.load_peft_weights(self.name, device="cpu", revision=self.revision)
+            # An adapter that was trained with added tokens holds the whole, larger embedding.
+            table = next(path for path, module in hf.named_modules() if module is hf.get_input_embeddings())
+            for weight in (weight for name, weight in saved.items() if plain_name(name) == f"{table}.weight"):
+                hf.resize_token_embeddings(len(weight), mean_resizing=False)
+            adapted = peft.PeftModel.from_pretrained(hf, self.name, revision=self.revision)
             wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
         # PEFT only warns of the first, and passes over the second.
         strays = [name for name in saved.keys() - wanted.keys() if "base_layer" not in name and "lora_" in name]

@@ -9,8 +9,12 @@ import functools
 import hashlib
 import inspect
 import itertools
+import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import fields, is_dataclass
+from enum import Enum
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -23,30 +27,36 @@ from trace_remote.models.identity import PLAIN, tensor_sums
 
 _LIBRARIES = {"transformers", "accelerate", "bitsandbytes", "compressed_tensors", "peft", "trace_remote"}
 _HOOKS = {"_forward_pre_hooks": "pre-hook", "_forward_hooks": "hook"}
-DEPTH = 4
+DEPTH = 6
+_MODULE_INTERNALS = {*vars(nn.Module()), "forward", "_hf_hook", "__nnsight__"}
 MOST_ITEMS = 1000
 
 
-def foreign_code(hf: nn.Module, root: nn.Module) -> dict[str, Callable]:
-    """By a description of its place. `root` is the transformers model inside `hf`, or `hf` itself."""
-    found: dict[str, Callable] = {}
+def foreign_code(hf: nn.Module, root: nn.Module) -> dict[str, Any]:
+    """Each piece with its module, by a description of its place.
+
+    `root` is the transformers model inside `hf`, or `hf` itself.
+    """
+    found: dict[str, Any] = {}
     for name, kind in _HOOKS.items():
-        found |= _numbered(f"global {kind}", getattr(torch_module, f"_global{name}"))
+        found |= _numbered(f"global {kind}", getattr(torch_module, f"_global{name}"), None)
     paths = dict.fromkeys(hf.modules(), "") | {module: path for path, module in root.named_modules()}
     is_stock: Callable[[Any], bool] = functools.cache(lambda kind: _is_installed(kind.forward, type(root)))
     for module, path in paths.items():
         place = path or "the model"
         for name, kind in _HOOKS.items():
             if hooks := vars(module)[name]:
-                found |= _numbered(f"{kind} on {place}", hooks)
+                found |= _numbered(f"{kind} on {place}", hooks, module)
         if _has_foreign_forward(module) or not is_stock(type(module)):
-            found[f"own forward in {place}"] = _inner_forward(module)
+            found[f"own forward in {place}"] = {"code": _inner_forward(module), "module": module}
     return found
 
 
-def _numbered(place: str, hooks: Mapping[int, Callable]) -> dict[str, Callable]:
+def _numbered(place: str, hooks: Mapping[int, Callable], module: nn.Module | None) -> dict[str, Any]:
     foreign = [hook for hook in hooks.values() if _package(hook) not in _LIBRARIES]
-    return {place + f" ({index + 1})" * bool(index): hook for index, hook in enumerate(foreign)}
+    return {
+        place + f" ({index + 1})" * bool(index): {"code": hook, "module": module} for index, hook in enumerate(foreign)
+    }
 
 
 def _inner_forward(module: nn.Module) -> Callable:
@@ -91,14 +101,14 @@ def suspended(root: nn.Module) -> Iterator[None]:
         yield
 
 
-def values_read(code: Mapping[str, Callable], hf: nn.Module) -> dict[str, str]:
+def values_read(code: Mapping[str, Any], hf: nn.Module | None = None) -> dict[str, str]:
     """A checksum of each piece of this code, and of each value that it can reach in a few steps."""
-    known = {id(tensor) for tensor in hf.parameters()}
-    return {path: digest for place, own in code.items() for path, digest in _walk(own, place, DEPTH, known)}
+    known: dict[int, Any] = {id(tensor): tensor for tensor in hf.parameters()} if hf else {}
+    return {path: digest for place, piece in code.items() for path, digest in _walk(piece, place, DEPTH, known)}
 
 
-def _walk(value: Any, path: str, depth: int, known: set[int]) -> Iterator[tuple[str, str]]:
-    if isinstance(value, PLAIN):
+def _walk(value: Any, path: str, depth: int, known: dict[int, Any]) -> Iterator[tuple[str, str]]:
+    if isinstance(value, (*PLAIN, slice, range, Enum)):
         yield path, _digest(repr(value).encode())
     elif isinstance(value, torch.Tensor) and id(value) not in known and not value.is_meta:
         yield path, _digest(tensor_sums(value.to_dense()))
@@ -109,15 +119,16 @@ def _walk(value: Any, path: str, depth: int, known: set[int]) -> Iterator[tuple[
         yield path, _digest(value.co_code + repr([value.co_names, constants]).encode())
     elif not depth:
         return
-    elif isinstance(value, list | tuple | set | frozenset | range):
+    elif isinstance(value, list | tuple | set | frozenset | deque):
         # As one value, so that a list which a hook appends to is seen to change.
         items = itertools.islice(value, MOST_ITEMS)
         digests = [digest for item in items for _, digest in _walk(item, "", depth - 1, known)]
         ordered = sorted(digests) if isinstance(value, set | frozenset) else digests
         yield path, _digest(repr([len(value), ordered]).encode())
-    else:
-        for name, part in itertools.islice(_parts(value).items(), MOST_ITEMS):
-            yield from _walk(part, f"{path}/{name if isinstance(name, PLAIN) else ''}", depth - 1, known)
+    elif id(value) not in known:
+        known[id(value)] = value  # read once, and kept so that its id stays its own
+        for index, (name, part) in enumerate(itertools.islice(_parts(value).items(), MOST_ITEMS)):
+            yield from _walk(part, f"{path}/{name if isinstance(name, (*PLAIN, tuple)) else index}", depth - 1, known)
 
 
 def _parts(value: Any) -> Mapping[Any, Any]:
@@ -127,16 +138,57 @@ def _parts(value: Any) -> Mapping[Any, Any]:
         return {"function": value.func, "arguments": value.args, **value.keywords}
     if inspect.ismethod(value):
         return {**_parts(value.__self__), **_parts(value.__func__)}
-    if isinstance(value, nn.Module):
-        plain = {name: own for name, own in vars(value).items() if not name.startswith("_") and name != "forward"}
-        return plain | dict(value.named_parameters()) | dict(value.named_buffers()) | {"training": None}
-    if isinstance(value, ModuleType | type) or _package(value) in {*_LIBRARIES, "nnsight"}:
-        return {}
+    if is_dataclass(value) and not isinstance(value, type) and _package(value) == "trace_remote":
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, type):
+        return {
+            name: part
+            for kind in reversed(value.__mro__)
+            if _is_users(kind)
+            for name, part in vars(kind).items()
+            if name == "__call__" or name[:2] != "__"
+        }
     if inspect.isfunction(value):
-        variables = inspect.getclosurevars(value)
-        defaults = {"defaults": value.__defaults__, **(value.__kwdefaults__ or {})}
-        return {"code": value.__code__, **defaults, **variables.globals, **variables.nonlocals}
-    return {"call": type(value).__call__ if callable(value) else None, **getattr(value, "__dict__", {})}
+        return _parts_of_function(value) if _package(value) not in {*_LIBRARIES, "torch"} else {}
+    attributes = dict(getattr(value, "__dict__", {}))
+    if isinstance(value, nn.Module):
+        attributes = {name: part for name, part in attributes.items() if name not in _MODULE_INTERNALS}
+        attributes |= dict(value.named_parameters()) | dict(value.named_buffers())
+    elif isinstance(value, ModuleType) or _package(value) in {*_LIBRARIES, "nnsight"}:
+        return {}
+    of_class = _parts(type(value))
+    slots = {name: getattr(value, name, None) for name, part in of_class.items() if inspect.ismemberdescriptor(part)}
+    return {**of_class, **slots, **attributes}
+
+
+def _is_users(definition: Any) -> bool:
+    """Whether a class or a Python module is neither an installed library's nor Python's own."""
+    module = definition if isinstance(definition, ModuleType) else sys.modules.get(definition.__module__)
+    package = getattr(module, "__name__", "").partition(".")[0]
+    return package not in {*_LIBRARIES, *sys.stdlib_module_names} and "-packages" not in (
+        getattr(module, "__file__", "") or ""
+    )
+
+
+def _parts_of_function(function: Any) -> dict[str, Any]:
+    names = _names(function.__code__)
+    variables = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            variables[name] = cell.cell_contents
+    for name, module in variables.items():
+        if isinstance(module, ModuleType) and _is_users(module):
+            variables[name] = {attribute: vars(module)[attribute] for attribute in names if attribute in vars(module)}
+    defaults = {"defaults": function.__defaults__, **(function.__kwdefaults__ or {})}
+    return {"code": function.__code__, **defaults, **variables}
+
+
+def _names(code: CodeType) -> list[str]:
+    """Those that it uses, or that a function inside it does."""
+    return [
+        *code.co_names,
+        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
+    ]
 
 
 def _digest(content: bytes) -> str:

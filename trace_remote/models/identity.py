@@ -43,6 +43,7 @@ def adapter_fingerprint(hf: Any) -> str:
 
 def tensor_sums(tensor: torch.Tensor) -> bytes:
     data = tensor.data.contiguous().view(-1).view(torch.uint8)
+    data = data.clone() if data.storage_offset() % 4 else data
     whole = len(data) - len(data) % ROW_BYTES
     rows = data[:whole].view(torch.int32).view(-1, ROW_BYTES // 4)
     # Sums by row and by column also notice values that have only moved.

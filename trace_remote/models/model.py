@@ -57,6 +57,7 @@ class Model(ABC):
     """How many facts to score in one call of `compute`: few enough that little is lost if it is interrupted."""
 
     def __init__(self, name: str, hf: Any, tokens: Tokens, revision: str) -> None:
+        """:meta private:"""
         self.base_name = name
         self.hf = hf
         self.tokens = tokens
@@ -71,12 +72,18 @@ class Model(ABC):
 
     @property
     def root(self) -> Any:
-        """The transformers model that paths start from: `hf`, or the one inside PEFT's wrapper."""
+        """The transformers model that paths start from: `hf`, or the one inside PEFT's wrapper.
+
+        :meta private:
+        """
         return self.hf
 
     @property
     def witness(self) -> Witness | None:
-        """What the unedited model answers to a fixed text; None where nobody can have changed it."""
+        """What the unedited model answers to a fixed text; None where nobody can have changed it.
+
+        :meta private:
+        """
         return None
 
     @property
@@ -91,11 +98,15 @@ class Model(ABC):
 
     @property
     def changes(self) -> Changes:
-        """The sum of the edits in force."""
+        """The sum of the edits in force.
+
+        :meta private:
+        """
         return combine(*self._edits.values())
 
     @property
     def has_gradients(self) -> bool:
+        """:meta private:"""
         return True
 
     @property
@@ -120,16 +131,25 @@ class Model(ABC):
 
     @property
     def splitting(self) -> list[int]:
-        """How its tokenizer splits a fixed text. A run must not mix two ways."""
+        """How its tokenizer splits a fixed text. A run must not mix two ways.
+
+        :meta private:
+        """
         return self.tokens.splitting
 
     def projections(self) -> dict[str, Any]:
-        """The modules whose matrices can be edited, by their paths."""
+        """The modules whose matrices can be edited, by their paths.
+
+        :meta private:
+        """
         paths = [*self.layout["attn_projection"], *self.layout["mlp_projection"]]
         return {path: self.root.get_submodule(path) for path in paths if path}
 
     def verify(self, modules: Mapping[str, str], path: str | None) -> None:
-        """Find the layout, and the fastest right path or else check the one asked for."""
+        """Find the layout, and the fastest right path or else check the one asked for.
+
+        :meta private:
+        """
         if path is not None and path not in PATHS:
             raise TraceError(f"There is no path {path!r}: choose from {', '.join(PATHS)}.")
         self._named, self._paths = dict(modules), [candidate for candidate in PATHS if path in (None, candidate)]
@@ -149,7 +169,10 @@ class Model(ABC):
             log.warning("%s takes the slower %s path, with the same results: %s.", self.name, self.path, self.reason)
 
     def identity(self) -> dict[str, Any]:
-        """What its results depend on, as it is now. They are shared only where this and the `witness` agree."""
+        """What its results depend on, as it is now. They are shared only where this and the `witness` agree.
+
+        :meta private:
+        """
         named = ", ".join(f"{role}={path}" for role, path in sorted(self._named.items()))
         text = {"tokenizer": self.tokens.fingerprint, "bos": bool(self.tokens.leading), "modules": named or "found"}
         if chat := self.tokens.chat:
@@ -157,7 +180,10 @@ class Model(ABC):
         return self._weights_identity() | text | ({"edits": ", ".join(self._edits)} if self._edits else {})
 
     def set_edits(self, edits: Mapping[str, Changes]) -> None:
-        """Have these changes in force, by their labels, and no others."""
+        """Have these changes in force, by their labels, and no others.
+
+        :meta private:
+        """
         with self._lock:
             try:
                 self._put_in_force(combine(*edits.values()))
@@ -167,16 +193,21 @@ class Model(ABC):
             self._edits = dict(edits)
 
     def add_edit(self, label: str, changes: Changes) -> None:
+        """:meta private:"""
         with self._lock:
             self.set_edits(self._edits | {label: changes})
 
     def remove_edit(self, label: str) -> None:
+        """:meta private:"""
         with self._lock:
             self.set_edits({other: changes for other, changes in self._edits.items() if other != label})
 
     @contextmanager
     def changed(self, changes: Changes | None) -> Iterator[None]:
-        """For a while, add these changes to those in force; or with None, take them all off."""
+        """For a while, add these changes to those in force; or with None, take them all off.
+
+        :meta private:
+        """
         with self.steady():
             before = self._edits
             if changes == {} or (changes is None and not before):
@@ -199,12 +230,18 @@ class Model(ABC):
 
     @contextmanager
     def steady(self) -> Iterator[None]:
-        """One caller's turn with the model, which is taken as it is at the start and must not change meanwhile."""
+        """One caller's turn with the model, which is taken as it is at the start and must not change meanwhile.
+
+        :meta private:
+        """
         with self._lock:
             yield
 
     def scratch(self) -> dict[Any, Any]:
-        """Where a computation can keep tensors for the next, for as long as the model stays exactly as it is."""
+        """Where a computation can keep tensors for the next, for as long as the model stays exactly as it is.
+
+        :meta private:
+        """
         return {}
 
     @abstractmethod
@@ -216,15 +253,24 @@ class Model(ABC):
 
     @abstractmethod
     def provenance(self) -> dict[str, Any]:
-        """How its results are computed, for the record."""
+        """How its results are computed, for the record.
+
+        :meta private:
+        """
 
     @abstractmethod
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
-        """`function(nnsight_model, *args)`, run where the weights are."""
+        """`function(nnsight_model, *args)`, run where the weights are.
+
+        :meta private:
+        """
 
     @abstractmethod
     def compute(self, function: Callable[..., Result], *args: Any) -> Result:
-        """`function(nnsight_model, layout, budget, *args)`, with the edits in force, and again if memory runs out."""
+        """`function(nnsight_model, layout, budget, *args)`, with the edits in force, and again if memory runs out.
+
+        :meta private:
+        """
 
     @abstractmethod
     def answer(
@@ -233,6 +279,8 @@ class Model(ABC):
         """Answer the case that `plan` makes for each label, a job at a time.
 
         `journal` is a folder in which to note jobs that outlive this process.
+
+        :meta private:
         """
 
 

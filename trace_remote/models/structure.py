@@ -9,7 +9,7 @@ from torch import nn
 
 from trace_remote.engine.layout import Kind, Structure
 from trace_remote.errors import TraceError
-from trace_remote.models.adapters import is_adapter_layer, outer_modules
+from trace_remote.models.adapters import base_layer, outer_modules
 
 ROLES = ("blocks", "attn", "mlp", "embedding", "head")
 
@@ -41,7 +41,7 @@ def read_structure(hf: Any, named: Mapping[str, str]) -> Structure:
                 "layers": [],
                 "children": list(inside),
                 "weighted": [name for name, module in inside.items() if any(p.ndim > 1 for p in module.parameters())],
-                "leaves": [name for name, module in inside.items() if is_adapter_layer(module) or not module._modules],
+                "leaves": [name for name, module in inside.items() if not base_layer(module)._modules],
             },
         )
         kind["layers"].append(layer)

@@ -66,13 +66,16 @@ class Tokens:
                 raise TraceError("This tokenizer has no beginning-of-sequence token: leave bos unset.")
             leading = [tokenizer.bos_token_id]
         self.leading: list[int] = [] if bos is False else leading
+        self._fingerprints: dict[int, str] = {}
         self._texts: dict[int, str] = {}
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
-        return content_id(sorted(self.tokenizer.get_vocab().items()))
+        if (size := len(self.tokenizer)) not in self._fingerprints:  # tokens can be added after loading
+            self._fingerprints[size] = content_id(sorted(self.tokenizer.get_vocab().items()))
+        return self._fingerprints[size]
 
-    @cached_property
+    @property
     def splitting(self) -> list[int]:
         """Tells apart tokenizers with one vocabulary, such as those with and without `add_prefix_space`."""
         return self.plain(_PROBE)

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from trace_remote.models.tokens import Encoding
 
 StorePath: TypeAlias = str | os.PathLike | None
-RECHECKED = 8
 
 
 def distinct(
@@ -55,16 +54,8 @@ class Runner:
         self.settings = self.run.settings if self.run else finder.identity | experiment.settings()
 
     def _reproduces(self, run: Run) -> bool:
-        """For a run that has no witness: whether the model still gives a few of its facts their clean probability."""
         stored = run.dataset()
-        if stored is None or "p_clean" not in stored:
-            return True
-        stored = stored.isel(model=0).dropna("prompt", subset=["p_clean"]).isel(prompt=slice(RECHECKED))
-        from trace_remote.experiments.answers import log_probabilities  # torch, which a finished study does without
-
-        found = log_probabilities(self.model, list(zip(stored.text.values, stored.object.values, strict=True)))
-        gaps = abs(np.exp(found) - stored.p_clean.values) / (stored.p_clean.values + 1e-30)
-        return not np.nanmean([0, *gaps]) > 5 * getattr(self.model.witness, "rounding", 0)
+        return stored is None or self.experiment.reproduces(self.model, stored.isel(model=0))
 
     @cached_property
     def _prepared(self) -> dict[str, Any]:

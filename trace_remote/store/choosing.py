@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 NONE = "none"
 """Stands for a setting that a run lacks."""
-_OPTIONAL = ("adapter", "state", "attention", "chat", "edits")
+_OPTIONAL = ("adapter", "state", "attention", "chat", "edits", "edited_weights")
 _OF_THE_MODEL = ("backend", "weights", "dtype", "quantize", "tokenizer", "bos", "modules", *_OPTIONAL)
 _OF_THE_NOISE = {"noise", "samples", "seed", "shared"}
 

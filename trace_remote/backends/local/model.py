@@ -21,7 +21,7 @@ from trace_remote.backends.local.cpu.products import matrix_kernels
 from trace_remote.backends.local.kernels import Kernels
 from trace_remote.backends.local.overlay import Overlay
 from trace_remote.backends.local.turns import LOCK, turn
-from trace_remote.engine.editing.changes import Changes
+from trace_remote.engine.changes import Changes
 from trace_remote.engine.patching.branches import Answer, Case
 from trace_remote.engine.patching.cases import Budget, run_job
 from trace_remote.engine.verify import lets_through, score_together
@@ -48,7 +48,7 @@ class LocalModel(Model):
         super().__init__(name, hf, tokens, revision)
         self._lock = LOCK
         self._names = names or {}
-        self._observer = Observer(hf, tokens.witness_text)
+        self._observer = Observer(hf, tokens)
         self._state: State | None = None
         """That for which the layout and the path were last verified."""
         self._is_steady = False
@@ -124,12 +124,12 @@ class LocalModel(Model):
         """A user's code may depend on a token or its position, so it gets whole texts, and no shortcut is tried."""
         with suspended(self.root):
             self._examine(["full"], f"it has a {state.foreign[0]}")
-        ids = self._observer.ids
+        ids = state.text
         texts = [ids, ids[1:-1], ids[2:-1]]
         with self._explained(state):
             with evaluating(self.hf):
                 alone = torch.cat([self._observer.log_p(text)[-1] for text in texts]).tolist()
-            together = self.call(score_together, self.layout, texts, ids)
+            together = self.call(score_together, self.layout, texts, self._observer.ids)
             self.layout["lets_through"] = self.call(lets_through, self.layout, ids)
         if not Witness(alone, state.witness.rounding).agrees_with(together):
             raise TraceError(
@@ -143,6 +143,10 @@ class LocalModel(Model):
         try:
             yield
         except Exception as error:  # whatever a user's code raises, or nnsight when that code skips a module
+            if "Inference tensors" in str(error):
+                raise TraceError(
+                    f"{self.name} was made under torch.inference_mode(), so it has no gradients: load it outside that."
+                ) from error
             if not state.foreign or isinstance(error, TraceError) or is_out_of_memory(repr(error)):
                 raise
             raise TraceError(
@@ -150,7 +154,7 @@ class LocalModel(Model):
             ) from error
 
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
-        with self.steady():
+        with self.steady(), torch.no_grad():
             return self._call(Kernels(self._attachment), function, *args)
 
     def _call(self, kernels: Kernels, function: Callable[..., Result], *args: Any) -> Result:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trace_remote.engine.editing.changes import Change, Changes, changed, product
+from trace_remote.engine.changes import Change, Changes, changed, product
 from trace_remote.engine.matrices import is_transposed, is_writable
 from trace_remote.errors import TraceError
 from trace_remote.models.identity import tensor_sums
@@ -69,11 +69,18 @@ class Overlay:
                     "apply it again."
                 )
             if module in self._weights:
-                own, now = self._weights[module][0], module.weight
-                self._weights[module] = (own, now)
+                original, now = self._weights[module][0], module.weight
+                self._weights[module] = (original, now)
                 sums = tensor_sums(now)
                 digest.update(sums)
-                is_overwritten |= sums != tensor_sums(_merged(module, own.to(now), self._changes[path]))
+                # After a cast, it was merged in the original's earlier precision or in this one.
+                merges = (
+                    _merged(module, weight, self._changes[path]).to(now) for weight in (original, original.to(now))
+                )
+                if all(sums != tensor_sums(merge) for merge in merges):
+                    is_overwritten = True
+                elif original.dtype != now.dtype:
+                    now.data = _merged(module, original.to(now), self._changes[path]).data
         return digest.hexdigest()[:8] if is_overwritten else ""
 
     @contextmanager
@@ -94,8 +101,9 @@ class Overlay:
 
     def _swap(self, changed: bool) -> None:
         for module, weights in self._weights.items():
-            # The model may have been moved or cast meanwhile.
+            # The model may have been moved, cast or frozen meanwhile.
             weights[changed].data = weights[changed].data.to(module.weight)
+            weights[changed].requires_grad = module.weight.requires_grad
             module.weight = weights[changed]
 
     def _hook(self, change: Change) -> Any:

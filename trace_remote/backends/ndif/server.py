@@ -90,6 +90,7 @@ class Server:
         return sorted(found, key=lambda deployment: not deployment.is_loaded)
 
     def deployment(self, name: str, revision: str | None = None) -> Deployment:
+        """:meta private:"""
         deployments = self.deployments()
         for deployment in deployments:
             if deployment.name.lower() == name.lower() and (deployment.revision or "main") == (revision or "main"):
@@ -112,7 +113,10 @@ class Server:
         return ", ".join(f"{name} {found.get(name, '?')}" for name in ("python", "torch", "transformers", "nnsight"))
 
     def submit(self, model_key: str, payload: bytes) -> str:
-        """Queue a job, and return its id."""
+        """Queue a job, and return its id.
+
+        :meta private:
+        """
         request: dict[str, Any] = {"model_key": model_key, "compress": True}
         if os.environ.get("TRACE_REMOTE_SANDBOX") == "1":
             request["trusted"] = False
@@ -121,12 +125,18 @@ class Server:
         return reply["id"]
 
     def state(self, job: str) -> tuple[str, str, Any]:
-        """A job's status, its description, and the link to its result. An unknown job can't be told from a new one."""
+        """A job's status, its description, and the link to its result. An unknown job can't be told from a new one.
+
+        :meta private:
+        """
         reply = self._json("GET", f"/response/{job}", missing={"status": "RECEIVED"})
         return reply["status"], self._without_key(reply.get("description", "")), reply.get("data")
 
     def result(self, link: str) -> dict[str, Any] | None:
-        """What a job saved; None if the link has expired, or gives anything but tensors and plain data."""
+        """What a job saved; None if the link has expired, or gives anything but tensors and plain data.
+
+        :meta private:
+        """
         reply = self._send("GET", link, follow_redirects=True)
         if reply.is_error:
             return None

@@ -16,7 +16,7 @@ from trace_remote.validation import require_count
 if TYPE_CHECKING:
     from trace_remote.data.request import EditRequest
     from trace_remote.editing.context import EditContext
-    from trace_remote.engine.editing.changes import Changes
+    from trace_remote.engine.changes import Changes
 
 
 @dataclass(frozen=True, kw_only=True)

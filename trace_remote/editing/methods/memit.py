@@ -13,7 +13,7 @@ import torch
 from trace_remote.editing.goals import read_goals
 from trace_remote.editing.methods.method import require_amounts
 from trace_remote.editing.methods.value_editing import ValueEditing, directions
-from trace_remote.engine.editing.changes import Changes, Site, combine
+from trace_remote.engine.changes import Changes, Site, combine
 from trace_remote.validation import require_count
 
 if TYPE_CHECKING:

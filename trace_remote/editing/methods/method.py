@@ -12,15 +12,15 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from trace_remote.data.fact import content_id
+from trace_remote.engine.layout import UPDATES
 from trace_remote.errors import TraceError
-from trace_remote.store.schema import UPDATES
+from trace_remote.ids import content_id
 from trace_remote.validation import plain_numbers, require_choice, require_count
 
 if TYPE_CHECKING:
     from trace_remote.data.request import EditRequest
     from trace_remote.editing.context import EditContext
-    from trace_remote.engine.editing.changes import Changes, Site
+    from trace_remote.engine.changes import Changes, Site
 
 _LIBRARIES = ("trace_remote", "abc", "builtins")
 
@@ -69,6 +69,15 @@ class Method(ABC):
         >>> request = tr.EditRequest("{} was developed by", "Windows XP", "Apple")
         >>> tr.edit(model, request, method=Nudge(layer=1), check=False).history[0]["method"]
         'nudge'
+
+        The other methods have defaults. This is how the checks and the sweep call them:
+
+        >>> nudge, context = Nudge(layer=1), tr.Editor(Nudge(layer=1)).on(model)
+        >>> nudge.sites(context), nudge.with_strength(2).get_strength(), sorted(nudge.settings())
+        ([(1, 'mlp')], 2, ['code', 'options'])
+        >>> ((change, requests),) = nudge.drafts(context, [request])
+        >>> nudge.improve(context, requests, change, requests, 1) is None
+        True
     """
 
     module: str = "mlp"

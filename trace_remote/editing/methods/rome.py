@@ -14,7 +14,7 @@ from trace_remote.validation import require_choice
 if TYPE_CHECKING:
     from trace_remote.data.request import EditRequest
     from trace_remote.editing.context import EditContext
-    from trace_remote.engine.editing.changes import Changes
+    from trace_remote.engine.changes import Changes
     from trace_remote.engine.editing.descent import Goal
 
 

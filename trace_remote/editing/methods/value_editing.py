@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from trace_remote.data.fact import content_id
 from trace_remote.editing.goals import bare_goal, goal_of, guarded, past_position_zero, with_ending
 from trace_remote.editing.methods.method import Method, require_amounts
 from trace_remote.editing.texts import prefixes
-from trace_remote.engine.editing.changes import Changes, Site, combine
+from trace_remote.engine.changes import Changes, Site, combine
 from trace_remote.engine.editing.descent import Descent, Goal, find_shifts
 from trace_remote.engine.editing.keys import read_site
+from trace_remote.ids import content_id
 from trace_remote.validation import require_count
 
 if TYPE_CHECKING:
