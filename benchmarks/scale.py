@@ -22,6 +22,7 @@ import numpy as np
 import pandas as pd
 
 import trace_remote as tr
+from trace_remote.engine.layout import MODULES, UPDATES
 from trace_remote.store import encoding, run, schema
 
 DIMS = tr.Restoration.dims | tr.Severing.dims | tr.Knockout.dims
@@ -61,7 +62,7 @@ def write_store(folder, count=1000):
         for part in np.array_split(numbers, -(-count // run.FACTS_PER_FILE)):
             records = {f"{number:016x}": random_record(chance, number, layers) for number in sorted(part)}
             model = {"model": own.model, "n_layers": layers, "metadata": "{}"}
-            encoding.write(schema.assemble(records, DIMS, model, {}, {"module": schema.MODULES}), own.folder, "results")
+            encoding.write(schema.assemble(records, DIMS, model, {}, {"module": MODULES}), own.folder, "results")
 
 
 def read_store(folder):
@@ -101,7 +102,7 @@ def write_studies(folder):
             stored.begin([])
             settings = {"window": "fifth", "span": 5, "positions": "subject_last", "readout": "subject_last"}
             model = {"model": stored.model, "n_layers": layers, "metadata": json.dumps(settings)}
-            labels = {"module": schema.MODULES if experiment == "restoration" else schema.UPDATES}
+            labels = {"module": MODULES if experiment == "restoration" else UPDATES}
             encoding.write(
                 schema.assemble(dict(sorted(own.items())), DIMS, model, {}, labels), stored.folder, "results"
             )

@@ -19,7 +19,7 @@ SLIPS = {
     r"no option 'stor': write store=": lambda model: tr.evaluate(model, REQUEST, stor="store"),
     r"no option 'position': write positions=": lambda model: tr.restore(model, FACT, position="all"),
     r"layer to edit is \[1, 2\]": lambda model: tr.edit(model, REQUEST, layer=[1, 2]),
-    r"strength is high": lambda model: tr.edit(model, REQUEST, strength="high"),
+    r"strength is 'high'": lambda model: tr.edit(model, REQUEST, strength="high"),
     r"give tr.Noise\(\)": lambda model: tr.restore(model, FACT, noise=True),
     r"store is True": lambda model: tr.restore(model, FACT, store=True),
     r"such as Lens\(\)": lambda model: tr.run(model, tr.Lens, FACT),

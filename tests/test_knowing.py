@@ -106,3 +106,11 @@ def test_the_command_keeps_copies_when_asked(tmp_path, monkeypatch, capsys):
     assert main(command) == 1
     assert "--keep-copies" in capsys.readouterr().err
     assert main([*command, "--keep-copies"]) == 0
+
+
+def test_an_alias_counts_as_the_object_in_every_wording(tiny):
+    fact = tr.Fact("{} is in", "Boston", "United States", paraphrases=["{} lies in"], aliases=["America"])
+    results = tr.consistency(tiny, fact)
+    results.answers.values[0, 0] = [" the United States.", " America, and"]
+    scores = tr.analysis.consistency_scores(results)
+    assert (scores.consistency.item(), scores.accuracy.item()) == (100, 100)

@@ -96,6 +96,9 @@ def test_each_choice_makes_a_run_of_its_own(tiny, tmp_path):
         tr.sever(tiny, POOL[:2], store=tmp_path, **choice)
     assert len(tr.open_store(tmp_path).runs) == len(choices) - 1
     assert "score_severed" in tr.open_store(tmp_path, score="log_probability")["severing"]
+    assert (
+        "p_severed" in tr.open_store(tmp_path, score="probability", corruption="noise", direction="denoise")["severing"]
+    )
     assert len(tr.open_store(tmp_path, corruption="swap").runs) == 1
 
 

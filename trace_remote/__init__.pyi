@@ -23,6 +23,7 @@ from .api.own_answer import own_answer as own_answer
 from .api.study import Shard as Shard
 from .api.study import Study as Study
 from .api.study import study as study
+from .api.trace import Trace as Trace
 from .api.trace import trace as trace
 from .backends.ndif.server import Server as Server
 from .data.corpus.sources import Corpus as Corpus

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 
 import numpy as np
 import pandas as pd
@@ -44,8 +45,15 @@ def _answers(results: xr.Dataset) -> pd.DataFrame:
     columns = [
         results[name].transpose("prompt", ...).values for name in ("prompt", "object", "old", "wordings", "answers")
     ]
+    listed = results.aliases.values if "aliases" in results.coords else ["[]"] * results.sizes["prompt"]
+    aliases = dict(zip(results.prompt.values, map(json.loads, listed), strict=True))
+
+    def answer(label: str, name: str, old: str, text: str) -> str:
+        found = answer_in(text, (name, old, *aliases[label]))
+        return name if found in aliases[label] else found
+
     rows = [
-        (label, name, wording, answer_in(text, (name, old)), text)
+        (label, name, wording, answer(label, name, old, text), text)
         for label, name, old, wordings, texts in zip(*columns, strict=True)
         for wording, text in zip(wordings, texts, strict=True)
         if wording

@@ -15,8 +15,8 @@ from trace_remote.analysis.intervals import by_model, summarise
 from trace_remote.analysis.words import ENCODER, content_words, embed, token_word
 from trace_remote.cache import cache_folder, cached_json
 from trace_remote.data.corpus.sources import Corpus, default_corpus, read_corpus
-from trace_remote.data.fact import content_id
 from trace_remote.errors import TraceError
+from trace_remote.ids import content_id
 
 FACTS_AT_ONCE = 100
 K = 50

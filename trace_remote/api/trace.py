@@ -12,6 +12,7 @@ from trace_remote.api.arguments import public
 from trace_remote.api.experiments import restore
 from trace_remote.api.own_answer import own_answer
 from trace_remote.data.fact import Fact
+from trace_remote.engine.layout import MODULES
 from trace_remote.errors import CallError
 from trace_remote.experiments.corruptions import DEFAULT_NOISE, Corruption, Noise
 from trace_remote.experiments.restoration import Restoration
@@ -20,7 +21,6 @@ from trace_remote.progress import Progress, no_progress
 from trace_remote.report.canvas import Ax, lent_axes
 from trace_remote.report.figures import fact_maps
 from trace_remote.runs.runner import StorePath
-from trace_remote.store.schema import MODULES
 
 if TYPE_CHECKING:
     from trace_remote.models.model import Model

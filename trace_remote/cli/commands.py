@@ -74,9 +74,9 @@ def _write_report(args: Namespace, results: tr.Store, corpus: tr.Corpus | None) 
     folder = _report_folder(args)
     console.say("Writing the report")
     options = inputs.given(args, "k", "threshold")
-    page = tr.report.write(
-        results, folder, corpus=corpus, **options, say=lambda text: console.out.print(text, soft_wrap=True)
-    )
+    page = tr.report.write(results, folder, corpus=corpus, **options)
+    for sentence in page.sentences:
+        console.out.print(sentence, soft_wrap=True)
     console.out.print(f"Report: {page}", soft_wrap=True)
 
 

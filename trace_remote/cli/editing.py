@@ -74,8 +74,8 @@ def evaluate(args: Namespace) -> int:
                 tr.evaluate(model, requests, generate=args.generate, store=args.store, progress=progress, **run)
             )
     results = tr.join_models(datasets)
-    show = functools.partial(views.show_rows, across=True)
-    page = tr.report.write({"evaluation": results}, folder, corpus=corpus, show_scores=show)
+    page = tr.report.write({"evaluation": results}, folder, corpus=corpus)
+    views.show_rows(page.edit_scores, across=True)
     console.out.print(f"Report: {page}", soft_wrap=True)
     return 0
 

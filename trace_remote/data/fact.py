@@ -14,7 +14,7 @@ from trace_remote.data.prompts import BLANKS, SLOT, UNSPACED, before_mask, find_
 from trace_remote.errors import TraceError
 from trace_remote.ids import content_id
 
-__all__ = ["SLOT", "UNSPACED", "Fact", "content_id", "find_whole", "join"]
+__all__ = ["SLOT", "UNSPACED", "Fact", "find_whole", "join"]
 
 MAX_CHARACTERS = 20_000
 MAX_PROMPTS = 200

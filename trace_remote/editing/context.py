@@ -45,7 +45,7 @@ class EditContext:
     model: Model
     statistics: Statistics
     journal: Journal = field(default_factory=Journal)
-    progress: Progress = no_progress
+    progress: Progress = field(default_factory=lambda: no_progress)
     guarded: frozenset[EditRequest] = frozenset()
     halvings: Mapping[EditRequest, int] = field(default_factory=dict)
     shifts: dict[str, torch.Tensor] = field(default_factory=dict)

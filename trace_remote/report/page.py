@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,8 +40,6 @@ def write(
     corpus: Any = None,
     k: int = 50,
     threshold: float = 0.7,
-    say: Callable[[str], None] = lambda sentence: None,
-    show_scores: Callable[[list[list[str]]], None] = lambda rows: None,
 ) -> Page:
     """Write the report: `index.html`, which needs no other file, and each of its figures as PNG and PDF.
 
@@ -95,8 +93,4 @@ def write(
         raise TraceError(f"Can't write the report in {folder} ({error.strerror}): name another folder.") from error
     page.sentences = [*content.get("answer", {}).get("sentences", ()), *content["notes"]]
     page.edit_scores = content.get("edits", {}).get("rows", [])
-    for sentence in page.sentences:
-        say(sentence)
-    if page.edit_scores:
-        show_scores(content["edits"]["rows"])
     return page

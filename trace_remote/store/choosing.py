@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 NONE = "none"
 """Stands for a setting that a run lacks."""
+_DEFAULTS = {"score": "probability", "corruption": "noise", "direction": "denoise"}
+"""Of the settings that a run records only if they are otherwise."""
 _OPTIONAL = ("adapter", "state", "attention", "chat", "edits", "edited_weights")
 _OF_THE_MODEL = ("backend", "weights", "dtype", "quantize", "tokenizer", "bos", "modules", *_OPTIONAL)
 _OF_THE_NOISE = {"noise", "samples", "seed", "shared"}
@@ -85,7 +87,11 @@ def _by_setting(runs: list[Run], key: str, wanted: Any) -> list[Run]:
         experiment, name = "", key
     asked = [run for run in runs if experiment in ("", run.experiment)]
     having = {run.experiment for run in asked if name in run.settings}
-    held = {run: run.settings.get(name, NONE) for run in asked if name in _OPTIONAL or run.experiment in having}
+    held = {
+        run: run.settings.get(name, _DEFAULTS.get(name, NONE))
+        for run in asked
+        if name in _OPTIONAL or run.experiment in having
+    }
     matching = _matching(held, wanted)
     if not matching:
         raise _no_run(key, _shown(wanted), map(str, held.values()))

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from trace_remote.engine.layout import MODULES, UPDATES  # noqa: F401 (others still import them from here)
 from trace_remote.errors import TraceError
 from trace_remote.store.checks import require_fit
 from trace_remote.store.padding import padded
