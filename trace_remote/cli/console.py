@@ -25,6 +25,7 @@ from rich.text import Span, Text
 
 LOG_SECONDS = 30
 """How often progress is written where bars can't be redrawn, as in a log file."""
+_UNITS = {"sweep": "trials", "writing text": "samples"}
 
 # All control characters but the tab and the line break; those that reorder or split a line; halves of surrogate pairs.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -134,7 +135,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
         if err.is_terminal or was_finished:
             return
         if done == total:
-            say(f"  {name}: {done} facts in {duration(now - started)}")
+            say(f"  {name}: {done} {_UNITS.get(name, 'facts')} in {duration(now - started)}")
         elif done > resumed_at and now - logged > LOG_SECONDS:
             say(f"  {name}: {done}/{total}, {duration((now - started) * (total - done) / (done - resumed_at))} left")
             logged = now

@@ -69,7 +69,8 @@ class Overlay:
                     "apply it again."
                 )
             if module in self._weights:
-                original, now = self._weights[module][0], module.weight
+                original = self._weights[module][0]
+                now: Any = module.weight
                 self._weights[module] = (original, now)
                 sums = tensor_sums(now)
                 digest.update(sums)
