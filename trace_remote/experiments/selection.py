@@ -58,7 +58,7 @@ class Selection(Measurement):
 
 def _stands_in_prompt(fact: Fact) -> bool:
     if len(fact.object) <= 2:  # the symbol "In" and the note "A" are not the words that open a sentence
-        return any(find_whole(fact.object, fact.prompt)) or fact.object in fact.subject.split()
+        return any(at > 0 for at in find_whole(fact.object, fact.prompt)) or fact.object in fact.subject.split()
     return bool(find_whole(fact.object.casefold(), fact.prompt.casefold()))
 
 
