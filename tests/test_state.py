@@ -84,7 +84,7 @@ def patched_class(hf):
 
 def patched_function(hf):
     before = torch.nn.functional.layer_norm
-    torch.nn.functional.layer_norm = lambda *args: 1.2 * before(*args)
+    torch.nn.functional.layer_norm = lambda *args, **options: 1.2 * before(*args, **options)
     return lambda: setattr(torch.nn.functional, "layer_norm", before)
 
 
