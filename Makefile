@@ -21,8 +21,8 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	@# Ruff can ban an import, but not a method.
-	@if grep -rnE --include='*.py' 'register_\w*hook|tracer\.stop\(|super\(\)' trace_remote/engine; then \
-		echo "Hooks, tracer.stop() and super() fail on NDIF: keep them out of trace_remote/engine."; exit 1; fi
+	@if grep -rnE --include='*.py' 'register_\w*hook|tracer\.stop\(|super\(\)|^class \w+\([^T]' trace_remote/engine; then \
+		echo "Hooks, tracer.stop(), super() and a TypedDict that extends another fail on NDIF: keep them out of trace_remote/engine."; exit 1; fi
 
 docs: .venv/installed
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --doctree-dir build/doctrees docs build/site

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 import torch
 
 from trace_remote.engine.layout import MODULES
-from trace_remote.engine.patching.branches import PART, Refs
+from trace_remote.engine.patching.branches import PART
 from trace_remote.engine.sites import module_at, tensor_of
 from trace_remote.engine.tracing import apply_change, run_trace, skip_head
 
 if TYPE_CHECKING:
     from trace_remote.engine.layout import Layout
-    from trace_remote.engine.patching.branches import Case, Corruption, Table
+    from trace_remote.engine.patching.branches import Case, Corruption, Part, Table
 
 
-class BaseRuns(Refs):
+class BaseRuns(TypedDict):
     """Each tensor is a *record*: (run * case * position, width) with the clean run first; the vectors; and zeros.
 
     Those of `attn`, `mlp` and `heads` end after the clean run, unless some patch copies from a corrupted one.
     """
 
+    length: int
+    span: int
+    vectors: list[str]
+    parts: list[Part]
     ids: torch.Tensor
     """The record of the tokens, whose width is 1."""
     samples: int

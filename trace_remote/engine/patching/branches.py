@@ -6,13 +6,15 @@ it crosses to NDIF.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NotRequired, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
 from trace_remote.engine.layout import MODULES
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     import torch
 
 PART = 2**32
@@ -68,8 +70,8 @@ class Answer(TypedDict):
     """(branch,): the mean of the first target's logit less its rival's; NaN without rivals."""
 
 
-class Refs(TypedDict):
-    """How the states of the base runs are numbered.
+class Table(TypedDict):
+    """The distinct branches of several cases, as arrays.
 
     A *ref* names one token's state in the base runs: `source * span + case * length + position`, where the
     source is 0 for clean and 1 for corrupted. The ref `2 * span` is zeros, and those after it are `vectors`.
@@ -79,11 +81,6 @@ class Refs(TypedDict):
     span: int
     vectors: list[str]
     parts: list[Part]
-
-
-class Table(Refs):
-    """The distinct branches of several cases, as arrays."""
-
     case: np.ndarray
     """(branch,)"""
     base: np.ndarray
@@ -181,7 +178,7 @@ def take(table: Table, rows: np.ndarray) -> Table:
     }
 
 
-def first_slot(table: Refs) -> int:
+def first_slot(table: Mapping[str, Any]) -> int:
     """The first number past the refs."""
     return 2 * table["span"] + 1 + len(table["vectors"])
 
