@@ -91,6 +91,12 @@ def _use_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--chat", action="store_true", help="put each prompt in the model's chat template")
     add(
+        "--lead-in",
+        action=argparse.BooleanOptionalAction,
+        help="let the model say a few words of its own before the object, such as 'the city of', and add them to the "
+        "prompt (default: only for questions in a chat)",
+    )
+    add(
         "--edit",
         dest="edits",
         action="append",
@@ -196,6 +202,11 @@ def _report_options(parser: argparse.ArgumentParser) -> None:
         "rate is the share of a subject's top words that match a word in its paragraphs",
     )
     add("--out", metavar="DIR", help="the folder for the report (default: STORE/report)")
+    add(
+        "--by",
+        metavar="COLUMN",
+        help="compare groups of facts as if they were models: give relation, or any other column of the facts' file",
+    )
     add("-k", type=_count, help="how many of a subject's top words the objects rate looks at (default: 50)")
     add(
         "--threshold",
@@ -234,7 +245,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     for run in runs:
         run.add_argument(
-            "models", nargs="+", metavar="MODEL", help="a model's name on the Hugging Face Hub, or its folder"
+            "models",
+            nargs="+",
+            metavar="MODEL",
+            help="a model's name on the Hugging Face Hub, or its folder. Add @REVISION for one of its checkpoints, or "
+            "+chat for its chat form",
         )
         run.add_argument(
             "--shard",
@@ -246,6 +261,7 @@ def build_parser() -> argparse.ArgumentParser:
             action="store_true",
             help="also use facts whose object stands in the prompt, where the model can copy it",
         )
+        run.add_argument("--keep-unknown", action="store_true", help="use every fact, known to the model or not")
     for single in (trace, edit, evaluate, consistency):
         single.add_argument("model", metavar="MODEL", help="a model's name on the Hugging Face Hub, or its folder")
     for reading in (*runs, evaluate, consistency):

@@ -13,6 +13,8 @@ import trace_remote as tr
 from trace_remote.cli import console, editing, inputs, views
 from trace_remote.writing import require_writable
 
+KEEPING = ("keep_copies", "keep_unknown")
+
 
 def _noise(args: Namespace) -> tr.Noise:
     return tr.Noise(**inputs.given(args, "std", "samples", "seed", "shared"))
@@ -39,7 +41,7 @@ def _run(
 ) -> int:
     """Take each model through the experiments. One that fails does not cost the others their turn."""
     facts, edits = facts or inputs.read(args, tr.read_facts), inputs.edits(args)
-    options = {"shard": tr.Shard.parse(getattr(args, "shard", None)), **inputs.given(args, "keep_copies")}
+    options = {"shard": tr.Shard.parse(getattr(args, "shard", None)), **inputs.given(args, *KEEPING)}
     results, status = tr.Store({}), 0
     finished = True
     for name in dict.fromkeys(args.models):
@@ -74,7 +76,7 @@ def _write_report(args: Namespace, results: tr.Store, corpus: tr.Corpus | None) 
     folder = _report_folder(args)
     console.say("Writing the report")
     options = inputs.given(args, "k", "threshold")
-    page = tr.report.write(results, folder, corpus=corpus, **options)
+    page = tr.report.write(inputs.compared(args, results), folder, corpus=corpus, **options)
     for sentence in page.sentences:
         console.out.print(sentence, soft_wrap=True)
     console.out.print(f"Report: {page}", soft_wrap=True)
@@ -99,7 +101,7 @@ def study(args: Namespace) -> int:
         console.say("Finding the facts that all the models know")
         edits = inputs.edits(args)
         models = [inputs.model(args, name, edits) for name in dict.fromkeys(args.models)]
-        shared = tr.known_to_all(models, facts, args.n, store=args.store, **inputs.given(args, "keep_copies"))
+        shared = tr.known_to_all(models, facts, args.n, store=args.store, **inputs.given(args, *KEEPING))
         args.n = len(shared) if shared else args.n
         console.say(f"They share {len(shared)} facts." if shared else "Each model is studied on its own facts.")
 

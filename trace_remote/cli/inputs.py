@@ -14,9 +14,8 @@ def given(args: Namespace, *names: str) -> dict[str, Any]:
 
 
 def model_options(args: Namespace) -> dict[str, Any]:
-    options = given(
-        args, "revision", "adapter", "dtype", "quantize", "device_map", "remote", "bos", "chat", "trust_remote_code"
-    )
+    options = given(args, "revision", "adapter", "dtype", "quantize", "device_map", "remote", "trust_remote_code")
+    options |= given(args, "bos", "chat", "lead_in")
     return options | {"modules": dict(getattr(args, "modules", []))}
 
 
@@ -43,3 +42,8 @@ def store(args: Namespace) -> tr.Store:
     for name, value in getattr(args, "where", []):
         where.setdefault(name, []).append(value)
     return tr.open_store(args.store, **where)
+
+
+def compared(args: Namespace, results: tr.Store) -> Any:
+    """What the report sets side by side."""
+    return results
