@@ -3,6 +3,7 @@
 import csv
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -120,8 +121,8 @@ def test_a_report_on_a_file_keeps_all_that_is_about_its_rows(mixed, tmp_path, mo
     row = {"prompt": "The capital of {} is", "subject": "Peru", **columns}
     with (tmp_path / "edits.csv").open("w", newline="") as file:
         csv.writer(file).writerows([row, row.values()])
-    written = []
-    monkeypatch.setattr(tr.report, "write", lambda results, *args, **options: written.append(results))
+    written, page = [], SimpleNamespace(sentences=[])
+    monkeypatch.setattr(tr.report, "write", lambda results, *args, **options: written.append(results) or page)
     assert main(["report", "--store", str(mixed), "--facts", str(tmp_path / "edits.csv")]) == 0
     assert tuple(written[0][name].sizes["prompt"] for name in ("severing", "consistency", "evaluation")) == counts
 
