@@ -36,7 +36,7 @@ def against_oracle(model, cells):
     """The baseline's seconds for one fact, and how far our log-probabilities are from its."""
     fact = word_facts(1)[0]
     took, where, expected = rome_method(oracle_fact(model.hf, model.tokenizer, fact, NOISE), cells)
-    found = tr.restore(model, fact, noise=NOISE).p_restored.values[0, 0][where]
+    found = tr.restore(model, fact, window=10, noise=NOISE).p_restored.values[0, 0][where]
     error, spread = abs(np.log(found / expected)).max(), np.ptp(np.log(expected))
     print(f"  {model.layout['dtype']}, {model.path}: log p within {error:.1e} of the oracle; cells span {spread:.2f}")
     return took
@@ -47,10 +47,10 @@ def measure(shape, count, cells, rate):
     model = tr.load(hf, tokenizer=word_tokenizer())
     baseline = against_oracle(model, cells)
     facts = word_facts(count)
-    alone, _ = seconds(tr.restore, model, facts[-1], noise=NOISE)
-    took, _ = seconds(tr.restore, model, facts, noise=NOISE)
+    alone, _ = seconds(tr.restore, model, facts[-1], window=10, noise=NOISE)
+    took, _ = seconds(tr.restore, model, facts, window=10, noise=NOISE)
     with ProductCount() as products:
-        tr.restore(model, facts[:3], noise=NOISE)
+        tr.restore(model, facts[:3], window=10, noise=NOISE)
     achieved = products.flops / len(facts[:3]) * count / took
     print(f"  restoration of {count} facts: {took:.1f} s, {took / count:.2f} s a fact ({alone:.2f} s for one alone)")
     print(
@@ -74,7 +74,7 @@ def measure_4bit(folder, cells):
         torch.cuda.set_per_process_memory_fraction(min(1, (CARD_BYTES - 1e9) / torch.cuda.mem_get_info()[1]))
     model = tr.load(folder, tokenizer=word_tokenizer(), quantize="nf4", dtype="bfloat16")
     against_oracle(model, cells)
-    took, _ = seconds(tr.restore, model, word_facts(4), noise=NOISE)
+    took, _ = seconds(tr.restore, model, word_facts(4), window=10, noise=NOISE)
     print(f"  nf4: {took / 4:.2f} s a fact; peak {peak()}, loading included")
     if DEVICE == "cuda":
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -24,7 +24,7 @@ def main():
     facts = tr.known(exact, tr.read_facts("builtin"), args.n)
 
     def profile(model):
-        aie = tr.analysis.aie(tr.restore(model, facts, positions="subject_last"))
+        aie = tr.analysis.aie(tr.restore(model, facts, positions="subject_last", window=10))
         peaks = tr.analysis.gini(aie).peak_layer.values[0].astype(int)
         return 100 * aie.sel(role="subject_last").isel(model=0), ", ".join(map(str, peaks))
 

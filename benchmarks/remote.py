@@ -44,7 +44,7 @@ def usual_way(remote, local, facts, sample):
     jobs = []
     for truth in truths:
         every = [
-            (module, position, list(truth.window(module, layer, 10)))
+            (module, position, list(truth.window(module, layer, max(1, round(truth.layers / 5)))))
             for module in ("hidden", "attn", "mlp")
             for position in range(len(truth.prompt))
             for layer in range(truth.layers)

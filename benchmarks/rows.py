@@ -65,11 +65,11 @@ def restoration(inputs, tokens):
     (fact,) = inputs.facts(1, tokens)
     baseline = partial(baselines.restoration, inputs, fact)
     if tokens > max(LONG_SAMPLE):
-        return Row(lambda model: tr.run(model, SampledRestoration(noise=NOISE), fact), baseline)
+        return Row(lambda model: tr.run(model, SampledRestoration(window=10, noise=NOISE), fact), baseline)
     return Row(
-        partial(tr.restore, facts=fact, noise=NOISE),
+        partial(tr.restore, facts=fact, window=10, noise=NOISE),
         baseline,
-        command_for(inputs, "restore", [fact], *NOISE_OPTIONS),
+        command_for(inputs, "restore", [fact], "--window", 10, *NOISE_OPTIONS),
         remote=tokens == 5,
         peer=partial(baselines.causal_tracer, inputs, fact),
     )

@@ -61,7 +61,7 @@ def test_without_a_corpus_the_report_says_how_to_add_the_objects_rate(tiny_folde
 def test_single_experiments_list_and_choosing_a_run(tiny_folder, facts_file, capsys):
     for command in (
         ["restore", "--window", 1],
-        ["restore", "--direct"],
+        ["restore", "--direct", "--window", 10],
         ["sever", "--layers", 2],
         ["knockout", "--span", 2],
     ):

@@ -203,7 +203,7 @@ def test_running_out_of_memory_retries_smaller(tiny, monkeypatch):
 
     monkeypatch.setattr(engine_job, "run_packed", small_memory)
     most = 40
-    assert_restoration(own(tr.restore(model, FACT, noise=NOISE), FACT), truth_of(model, FACT), window=10)
+    assert_restoration(own(tr.restore(model, FACT, window=10, noise=NOISE), FACT), truth_of(model, FACT), window=10)
     assert refusals
     most = 0
     with pytest.raises(tr.TraceError, match="out of memory on the smallest pass"):

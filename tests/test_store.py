@@ -92,7 +92,7 @@ def test_buffers_and_named_modules_tell_runs_apart():
 
 
 def test_plain_xarray_reads_the_files(tiny, tiny_facts, tmp_path):
-    restored = tr.restore(tiny, tiny_facts[:2], store=tmp_path).sortby("prompt")
+    restored = tr.restore(tiny, tiny_facts[:2], window=10, store=tmp_path).sortby("prompt")
     knocked = tr.knockout(tiny, tiny_facts[:2], store=tmp_path).sortby("prompt")
     (restoration,), (knockout,) = (tmp_path.glob(f"{name}/*/*.nc") for name in ("restoration", "knockout"))
     with xr.open_dataset(restoration) as plain:

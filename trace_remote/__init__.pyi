@@ -45,6 +45,7 @@ from .editing.methods import Method as Method
 from .editing.methods import Rome as Rome
 from .errors import RefusedEditError as RefusedEditError
 from .errors import TraceError as TraceError
+from .experiments.controls import Controls as Controls
 from .experiments.corruptions import Noise as Noise
 from .experiments.corruptions import Swap as Swap
 from .experiments.edges import EdgeKnockout as EdgeKnockout

@@ -34,3 +34,9 @@ def layers_around(layer: int, window: int | str, layers: int) -> range:
 def early_layers(layers: int) -> int:
     """How many count as early: the first half."""
     return max(1, layers // 2)
+
+
+def stages(layers: int) -> dict[str, range]:
+    """The groups of layers that the controls restore together."""
+    half = early_layers(layers)
+    return {"first": range(1), "later": range(1, half), "early": range(half), "late": range(half, layers)}

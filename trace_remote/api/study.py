@@ -13,6 +13,7 @@ from trace_remote.api.known import KnownFacts, announce, choose, stored_choice
 from trace_remote.api.lazy import LazyModel, in_memory, remembered
 from trace_remote.data.fact import Fact
 from trace_remote.errors import TraceError
+from trace_remote.experiments.controls import Controls
 from trace_remote.experiments.experiment import Experiment
 from trace_remote.experiments.knockout import Knockout
 from trace_remote.experiments.measurement import require_experiment
@@ -27,7 +28,7 @@ from trace_remote.validation import require_count
 if TYPE_CHECKING:
     from trace_remote.models.model import Model
 
-PAPER = (Restoration(), Severing(), Knockout())
+STANDARD = (Controls(), Restoration(), Severing(), Knockout())
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def study(
     n: int | None = 100,
     store: str | os.PathLike = "store",
     *,
-    experiments: Sequence[Experiment] = PAPER,
+    experiments: Sequence[Experiment] = STANDARD,
     shard: Shard | None = None,
     keep_copies: bool = False,
     progress: Progress = no_progress,

@@ -311,7 +311,7 @@ def build_parser() -> argparse.ArgumentParser:
             "--window",
             type=lambda text: text if text == "fifth" else _count(text),
             help="how many layers of attention or MLP to restore together, or 'fifth' for a fifth of the model's "
-            "layers (default: 10, or fifth in a study of several models)",
+            "layers (default: fifth)",
         )
     study.add_argument(
         "--own-facts",

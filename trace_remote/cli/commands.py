@@ -92,9 +92,7 @@ def study(args: Namespace) -> int:
     corpus, facts, noise = inputs.corpus(args), inputs.read(args, tr.read_facts), _noise(args)
     _report_folder(args)
     are_several = len(set(args.models)) > 1
-    if are_several:
-        vars(args).setdefault("window", "fifth")
-    experiments = [_restoration(args, facts), tr.Severing(noise), tr.Knockout()]
+    experiments = [tr.Controls(noise), _restoration(args, facts), tr.Severing(noise), tr.Knockout()]
     experiments += tr.variations(facts, noise) if "robust" in args else []
     shared = None
     if are_several and "own_facts" not in args:

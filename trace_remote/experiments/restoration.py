@@ -41,7 +41,7 @@ class Restoration(BetweenRuns):
     name = "restoration"
 
     positions: str = "all"
-    window: int | str = 10
+    window: int | str = FIFTH
     noise: Noise = DEFAULT_NOISE
     _: KW_ONLY
     direct: bool = False
