@@ -114,3 +114,16 @@ def test_an_alias_counts_as_the_object_in_every_wording(tiny):
     results.answers.values[0, 0] = [" the United States.", " America, and"]
     scores = tr.analysis.consistency_scores(results)
     assert (scores.consistency.item(), scores.accuracy.item()) == (100, 100)
+
+
+def test_unknown_facts_are_kept_when_asked_and_the_store_says_which(tiny, tiny_facts, tmp_path, caplog):
+    wrong = tr.Fact(tiny_facts[0].prompt, tiny_facts[0].subject, "nowhere at all")
+    too_long = tr.Fact("{} is" + " very" * 3000, "Oslo", "cold")
+    facts = [wrong, too_long, *tiny_facts]
+    kept = tr.known(tiny, facts, n=2, keep_unknown=True, store=tmp_path)
+    assert (kept, list(kept.unknown), list(kept.skipped)) == ([wrong, tiny_facts[0]], [wrong], [too_long])
+    assert "does not know 1 of the 2 facts" in caplog.text
+    assert kept.stored["selection"].skipped.sel(prompt=wrong.id).item().startswith("the model says")
+    assert tr.known(tiny, facts, n=2, store=tmp_path) == tiny_facts[:2]
+    shared = tr.known_to_all([tiny, tiny], facts, n=2, keep_unknown=True, store=tmp_path)
+    assert (shared, list(shared.unknown)) == (kept, [wrong]) and "1 of the 2 facts that are kept" in caplog.text

@@ -14,7 +14,7 @@ from trace_remote.api.arguments import public
 from trace_remote.data.fact import Fact
 from trace_remote.errors import TraceError
 from trace_remote.experiments.measurement import encode
-from trace_remote.experiments.selection import Selection, commonest_reasons
+from trace_remote.experiments.selection import Selection, commonest_reasons, was_measured
 from trace_remote.progress import Progress, no_progress
 from trace_remote.runs.finder import RunFinder
 from trace_remote.runs.runner import Runner, StorePath, distinct
@@ -34,6 +34,7 @@ class KnownFacts(list[Fact]):
 
     Attributes:
         skipped: The facts that were passed over on the way, each with the reason.
+        unknown: With `keep_unknown`, those in the list that the model does not recall, each with the reason.
         stored: The stored record of both kinds of fact. It is empty if no store was given.
 
     Examples:
@@ -45,6 +46,7 @@ class KnownFacts(list[Fact]):
     def __init__(self) -> None:
         super().__init__()
         self.skipped: dict[Fact, str] = {}
+        self.unknown: dict[Fact, str] = {}
         self.stored = Store({})
 
 
@@ -55,6 +57,7 @@ def known(
     n: int | None = 100,
     *,
     keep_copies: bool = False,
+    keep_unknown: bool = False,
     store: StorePath = None,
     progress: Progress = no_progress,
 ) -> KnownFacts:
@@ -68,6 +71,7 @@ def known(
         facts: The facts to choose from, or anything that `read_facts` reads.
         n: How many facts to choose, or None for all that the model recalls. If it recalls fewer, you get a warning.
         keep_copies: Also take facts whose object stands in the prompt, where the model can copy it.
+        keep_unknown: Take every fact that can be tokenised, recalled or not. A warning says how many are not.
         store: A folder in which to keep the verdict on each fact, so that no fact is tried twice.
         progress: True for a progress bar, or a function of the step's name, the number done and the total.
 
@@ -82,7 +86,7 @@ def known(
         >>> tr.known(model, [wrong, *facts], n=2) == facts[:2]
         True
     """
-    chosen = choose(model, facts, n, store, keep_copies, progress)
+    chosen = choose(model, facts, n, store, keep_copies, progress, keep_unknown)
     announce(model.name, chosen, facts, n, progress)
     return chosen
 
@@ -93,8 +97,15 @@ def announce(name: str, chosen: KnownFacts, facts: Fact | Iterable[Fact], n: int
     if not chosen:
         raise TraceError(f"{name} knows 0 of the {count:,} facts. {commonest_reasons(chosen.skipped)}")
     if n is not None and len(chosen) < n:
-        reasons = commonest_reasons(chosen.skipped)
-        log.warning("%s knows only %d of the %d facts, not the %d asked for. %s", name, len(chosen), count, n, reasons)
+        verb, reasons = "can be given" if chosen.unknown else "knows", commonest_reasons(chosen.skipped)
+        log.warning(
+            "%s %s only %d of the %d facts, not the %d asked for. %s", name, verb, len(chosen), count, n, reasons
+        )
+    if chosen.unknown:
+        log.warning(
+            "%s does not know %d of the %d facts that are kept, so an average over them is not about recall alone. %s",
+            *(name, len(chosen.unknown), len(chosen), commonest_reasons(chosen.unknown)),
+        )
     progress(Selection.name, len(chosen), len(chosen))
 
 
@@ -113,11 +124,11 @@ def _with_each_answer(facts: Fact | Iterable[Fact]) -> dict[str, list[Fact]]:
 class _Search:
     """Goes through the facts in order, as far as it has verdicts, until the model knows `n` of them."""
 
-    def __init__(self, facts: Fact | Iterable[Fact], n: int | None, progress: Progress) -> None:
+    def __init__(self, facts: Fact | Iterable[Fact], n: int | None, progress: Progress, keep_unknown: bool) -> None:
         self._candidates = list(_with_each_answer(facts).values())
         self._wanted = len(self._candidates) if n is None else n
         require_count("n", self._wanted, 10**9)
-        self._progress = progress
+        self._progress, self._keep_unknown = progress, keep_unknown
         self._next, self._chosen = 0, KnownFacts()
         self._shown: set[str] = set()
         self.seen: set[str] = set()
@@ -137,10 +148,12 @@ class _Search:
                 return False
             self.seen.update(forms)
             fact_id = min(forms, key=lambda form: bool(self.reasons[form]))  # the first known form, or else the first
-            if self.reasons[fact_id]:
-                self._chosen.skipped[forms[fact_id]] = self.reasons[fact_id]
+            reason = self.reasons[fact_id]
+            if reason and not (self._keep_unknown and was_measured(reason)):
+                self._chosen.skipped[forms[fact_id]] = reason
             elif fact_id not in self._shown:
                 self._chosen.append(forms[fact_id])
+                self._chosen.unknown |= {forms[fact_id]: reason} if reason else {}
                 self._progress(Selection.name, len(self._chosen), self._wanted)
             self._shown.add(fact_id)
             self._next += 1
@@ -148,7 +161,8 @@ class _Search:
 
     def ahead(self) -> dict[str, Fact]:
         """The facts to try next: enough, as a rule, to end the search in one go, as each round is a job on NDIF."""
-        stop = self._next + min(32 + 6 * (self._wanted - len(self._chosen)), 2000)
+        missing = self._wanted - len(self._chosen)
+        stop = self._next + min(32 + (1 if self._keep_unknown else 6) * missing, 2000)
         forms = chain.from_iterable(self._candidates[self._next : stop])
         return {form.id: form for form in forms if form.id not in self.reasons}
 
@@ -160,12 +174,17 @@ class _Search:
 
 
 def stored_choice(
-    finder: RunFinder | None, facts: Iterable[Fact], n: int | None, store: StorePath, keep_copies: bool
+    finder: RunFinder | None,
+    facts: Iterable[Fact],
+    n: int | None,
+    store: StorePath,
+    keep_copies: bool,
+    keep_unknown: bool = False,
 ) -> KnownFacts | None:
     """What `choose` would give, if the store has every verdict that this takes."""
     if finder is None or store is None or not finder.stored_ids(run := finder.find(Selection(keep_copies), store)):
         return None
-    search = _Search(facts, n, no_progress)
+    search = _Search(facts, n, no_progress, keep_unknown)
     search.start(run)
     return search.finish(run) if search.advance() else None
 
@@ -177,9 +196,10 @@ def choose(
     store: StorePath,
     keep_copies: bool,
     progress: Progress = no_progress,
+    keep_unknown: bool = False,
 ) -> KnownFacts:
     """The first `n` facts that the model knows, or as many as there are."""
-    search = _Search(facts, n, progress)
+    search = _Search(facts, n, progress, keep_unknown)
     with model.steady():
         runner = Runner(model, Selection(keep_copies), store)
         runner.begin()

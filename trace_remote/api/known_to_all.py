@@ -32,6 +32,7 @@ def known_to_all(
     n: int = 100,
     *,
     keep_copies: bool = False,
+    keep_unknown: bool = False,
     store: StorePath = None,
 ) -> KnownFacts | None:
     """Choose the first `n` facts that several models all know.
@@ -45,6 +46,7 @@ def known_to_all(
         facts: The facts to choose from, or anything that `read_facts` reads.
         n: How many facts to choose.
         keep_copies: Also take facts whose object stands in the prompt, where a model can copy it.
+        keep_unknown: Take every fact that all the models can tokenise, known or not. A warning says how many are not.
         store: A folder in which to keep each model's verdict on each fact, so that no fact is tried twice.
 
     Returns:
@@ -61,11 +63,12 @@ def known_to_all(
         model_or_lazy, [models] if isinstance(models, str) or not isinstance(models, Iterable) else models
     ):
         try:
-            chosen = _known_to(model, left, most, store, keep_copies)
+            chosen = _known_to(model, left, most, store, keep_copies, keep_unknown)
         except TraceError as error:
             log.warning("%s is left out of the search for shared facts: %s", model.name, error)
         else:
             shared.skipped |= {fact: f"{model.name}: {reason}" for fact, reason in chosen.skipped.items()}
+            shared.unknown |= {fact: f"{model.name}: {reason}" for fact, reason in chosen.unknown.items()}
             shared.stored |= chosen.stored
             # The first model settles which of a fact's answers is traced.
             left, asked = [replace(fact, aliases=()) for fact in chosen], asked + 1
@@ -80,11 +83,16 @@ def known_to_all(
             )
             return None
     shared.extend(left[:n])
+    shared.unknown = {fact: shared.unknown[fact] for fact in shared if fact in shared.unknown}
+    if shared.unknown:
+        log.warning("%d of the %d facts that are kept are not known to every model.", len(shared.unknown), len(shared))
     return shared if asked else None
 
 
-def _known_to(given: Model | LazyModel, facts: list[Fact], n: int, store: StorePath, keep_copies: bool) -> KnownFacts:
-    if (chosen := stored_choice(remembered(given), facts, n, store, keep_copies)) is not None:
+def _known_to(
+    given: Model | LazyModel, facts: list[Fact], n: int, store: StorePath, keep_copies: bool, keep_unknown: bool
+) -> KnownFacts:
+    if (chosen := stored_choice(remembered(given), facts, n, store, keep_copies, keep_unknown)) is not None:
         return chosen
     with in_memory(given) as model:
-        return choose(model, facts, n, store, keep_copies)
+        return choose(model, facts, n, store, keep_copies, keep_unknown=keep_unknown)

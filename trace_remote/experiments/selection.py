@@ -56,6 +56,11 @@ class Selection(Measurement):
             yield records
 
 
+def was_measured(reason: str) -> bool:
+    """Whether a fact that is passed over for this reason could be tokenised, and so can be traced."""
+    return reason == COPIED or reason.startswith(SAYS)
+
+
 def _stands_in_prompt(fact: Fact) -> bool:
     if len(fact.object) <= 2:  # the symbol "In" and the note "A" are not the words that open a sentence
         return any(at > 0 for at in find_whole(fact.object, fact.prompt)) or fact.object in fact.subject.split()
@@ -66,7 +71,7 @@ def _cause(fact: Fact, reason: str) -> tuple[str, str]:
     """The kind of reason that this is, and its remedy."""
     if reason == COPIED:
         return "the object stands in the prompt", "reword the prompt, or allow it with keep_copies=True (--keep-copies)"
-    if not reason.startswith(SAYS):
+    if not was_measured(reason):
         return "the fact can't be tokenised", "mend or drop such facts"
     if reason.endswith(RUNS_ON):
         return "the model says a longer word or number", "check the object, or list that word as another answer"
