@@ -1,4 +1,4 @@
-"""Means over facts, with bootstrap intervals."""
+"""Means over facts, and ratios of means, with their intervals."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from trace_remote.analysis import margins
 from trace_remote.analysis.copies import has_copies, without_copies
+from trace_remote.analysis.margins import UNBOUNDED, Bounds
 from trace_remote.errors import TraceError
 
 RESAMPLES = 1000
@@ -82,11 +84,73 @@ def interval(resampled: xr.DataArray) -> dict[str, xr.DataArray]:
     return {"low": like.copy(data=low), "high": like.copy(data=high)}
 
 
-def summarise(values: xr.DataArray, name: str, dim: str = "prompt") -> xr.Dataset:
-    """The mean over `dim`, called `name`, with its interval. One value alone has no interval."""
-    count = values.count(dim)
-    bounds = {end: bound.where(count > 1) for end, bound in interval(resampled_means(values, dim)).items()}
-    return xr.Dataset({name: values.astype(float).sum(dim) / count.where(count > 0), **bounds})
+def _along(dim: str, name: str, estimate: Callable[..., margins.Estimate], *arrays: xr.DataArray) -> xr.Dataset:
+    found = xr.apply_ufunc(
+        lambda *values: tuple(estimate(*np.broadcast_arrays(*values))),
+        *(array.compute() for array in arrays),
+        input_core_dims=[[dim]] * len(arrays),
+        output_core_dims=[[]] * 3,
+        join="outer",
+        keep_attrs=False,
+    )
+    return xr.Dataset(dict(zip((name, "low", "high"), found, strict=True)))
+
+
+def summarise(
+    values: xr.DataArray,
+    name: str,
+    dim: str = "prompt",
+    *,
+    level: float = 0.95,
+    bounds: Bounds = UNBOUNDED,
+    is_score: bool = False,
+) -> xr.Dataset:
+    """The mean over `dim`, called `name`, with its interval `low` to `high`. One value alone has no interval.
+
+    The interval stays within `bounds`. With `is_score`, it allows for facts at the bounds even if it has seen none.
+    """
+    return _along(dim, name, functools.partial(margins.mean, level=level, bounds=bounds, is_score=is_score), values)
+
+
+def summarise_ratio(
+    top: xr.DataArray,
+    bottom: xr.DataArray,
+    name: str,
+    dim: str = "prompt",
+    *,
+    level: float = 0.95,
+    bounds: Bounds = UNBOUNDED,
+) -> xr.Dataset:
+    """The mean of `top` divided by that of `bottom`, over the facts that have both, with its interval.
+
+    The interval is infinite where the bottom can't be told from 0. The ratio and its interval are held to `bounds`.
+    """
+    return _along(dim, name, functools.partial(margins.ratio, level=level, bounds=bounds), top, bottom)
+
+
+def summarise_ratio_difference(
+    first: tuple[xr.DataArray, xr.DataArray],
+    second: tuple[xr.DataArray, xr.DataArray],
+    name: str,
+    dim: str = "prompt",
+    *,
+    level: float = 0.95,
+    bounds: Bounds = UNBOUNDED,
+) -> xr.Dataset:
+    """The `summarise_ratio` of the first (top, bottom) less that of the second, each over its own facts.
+
+    They may share all their facts, some or none: `n_first`, `n_second` and `n_shared` count them. `bounds` are those
+    of each ratio.
+    """
+
+    def estimate(*values: np.ndarray) -> margins.Estimate:
+        return margins.ratio_difference((values[0], values[1]), (values[2], values[3]), level=level, bounds=bounds)
+
+    arrays = xr.align(*first, *second, join="outer")
+    in_first, in_second = xr.broadcast((arrays[0] + arrays[1]).notnull(), (arrays[2] + arrays[3]).notnull())
+    counted = {"n_first": in_first, "n_second": in_second, "n_shared": in_first & in_second}
+    found = _along(dim, name, estimate, *arrays)
+    return found.assign({label: has.sum(dim).reset_coords(drop=True) for label, has in counted.items()})
 
 
 def count_facts(values: xr.DataArray, *by: str) -> xr.DataArray:
