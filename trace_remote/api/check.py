@@ -15,7 +15,8 @@ from trace_remote.api.loading import load
 from trace_remote.backends.budget import CPU_WORKING_BYTES
 from trace_remote.backends.local.cpu.products import faster_products
 from trace_remote.engine.matrix_rate import matrix_rate
-from trace_remote.models.checkpoint import SPREADS, Checkpoint, choose_device, choose_dtype, quantization_config
+from trace_remote.models.checkpoint import SPREADS, choose_device, choose_dtype, locate, quantization_config
+from trace_remote.models.names import read_name
 from trace_remote.models.standin import stand_in
 from trace_remote.models.structure import read_structure
 
@@ -82,7 +83,8 @@ def check(
     The model's first blocks are built with random weights and put through the same trials as in `load`.
 
     Args:
-        name: A name on the Hugging Face Hub, or a folder.
+        name: A name on the Hugging Face Hub, or a folder. It may end in "@REVISION" or "+chat", as for `load`. For an
+            adapter, its base model is checked.
         n: The number of facts for which to estimate the time.
         revision: A branch, tag or commit on the Hub.
         dtype: "float32", "bfloat16" or "float16". The default is that of `load`.
@@ -102,14 +104,16 @@ def check(
         >>> tr.check("distilbert/distilgpt2").path
         'packed'
     """
-    checkpoint = Checkpoint(name, revision, trust_remote_code)
+    named = read_name(name, revision=revision, bos=bos)
+    checkpoint, adapter, _, _ = locate(named, None, trust_remote_code)
     skeleton = checkpoint.skeleton()
     device = choose_device(device_map if isinstance(device_map, str) and device_map not in SPREADS else None)
     precision = choose_dtype(dtype, device, checkpoint.config())
     if quantize:
         quantization_config(quantize, precision)
     trial = stand_in(skeleton, modules or {}, trust_remote_code)
-    model = load(trial, tokenizer=checkpoint.tokenizer(), name=name, bos=bos, modules=modules)
+    tokenizer = (adapter and adapter.tokenizer()) or checkpoint.tokenizer()
+    model = load(trial, tokenizer=tokenizer, name=named.label, bos=bos, chat=named.chat, modules=modules)
 
     blocks = [skeleton.get_submodule(path) for path in read_structure(skeleton, modules or {})["blocks"]]
     in_blocks = sum(parameter.numel() for block in blocks for parameter in block.parameters())
@@ -120,7 +124,7 @@ def check(
     head = model.layout["width"] * model.layout["vocabulary"]
     flops = _study_flops(len(blocks), sum(map(_active, blocks)) / len(blocks), head, model.path)
     return Check(
-        name=name,
+        name=named.label,
         parameters=parameters,
         layers=len(blocks),
         modules={role: _pattern(model.layout[role]) for role in ROLES},  # type: ignore[literal-required]

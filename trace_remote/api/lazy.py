@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from trace_remote.cache import cache_folder
 from trace_remote.errors import TraceError
 from trace_remote.ids import content_id
+from trace_remote.models.names import read_name
 from trace_remote.runs.finder import RunFinder
 from trace_remote.runs.runner import versions
 from trace_remote.witness import Witness
@@ -33,7 +34,7 @@ class LazyModel:
     """A model that `study` and `known_to_all` load only if the store lacks something, and then let go.
 
     Args:
-        model: A name on the Hugging Face Hub, or a folder.
+        model: A name on the Hugging Face Hub, or a folder. It may end in "@REVISION" or "+chat", as for `load`.
         edits: Edits to apply once the model has been loaded.
         **options: Any options of `load`.
 
@@ -45,6 +46,7 @@ class LazyModel:
 
     def __init__(self, model: str | os.PathLike, *, edits: Iterable[Edit] = (), **options: Any) -> None:
         self.name = os.fspath(model)
+        self._named = read_name(model, **{name: options.get(name) for name in ("revision", "chat", "bos")})
         self._edits, self._options = tuple(edits) if isinstance(edits, Iterable) else (edits,), options
         if not all(hasattr(edit, "applied") for edit in self._edits):
             raise TraceError(f"The edits are {edits!r:.60}: give a list of edits, as in edits=[tr.load_edit(file)].")
@@ -71,7 +73,7 @@ class LazyModel:
         """Its file in the cache, named after all that decides what `load` gives; None if only loading can tell."""
         if any(self._options.get(option) for option in ("remote", "trust_remote_code", "tokenizer", "adapter")):
             return None
-        files = _files(self.name, self._options.get("revision"))
+        files = _files(self._named.source, self._named.revision)
         # The default precision depends on whether there is a GPU, which only torch could tell.
         machine = [platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), versions()]
         choices = [self.name, repr(sorted(self._options.items())), [edit.label for edit in self._edits]]

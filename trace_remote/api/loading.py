@@ -15,9 +15,10 @@ from trace_remote.backends.ndif.model import RemoteModel
 from trace_remote.backends.ndif.server import Server
 from trace_remote.errors import TraceError
 from trace_remote.models.adapters import active_names, unwrapped
-from trace_remote.models.checkpoint import Adapter, Checkpoint, token_limit
+from trace_remote.models.checkpoint import locate, token_limit
 from trace_remote.models.hub_kernels import no_hub_kernels
 from trace_remote.models.model import Model
+from trace_remote.models.names import read_name
 from trace_remote.models.tokens import Tokens
 from trace_remote.validation import as_flag
 
@@ -35,7 +36,7 @@ def load(
     quantize: str | None = None,
     remote: bool = False,
     bos: bool | None = None,
-    chat: bool = False,
+    chat: bool | None = None,
     modules: Mapping[str, str] | None = None,
     path: str | None = None,
     trust_remote_code: bool = False,
@@ -47,7 +48,8 @@ def load(
 
     Args:
         model: A name on the Hugging Face Hub, a folder, or a transformers or PEFT model that is already in memory.
-            A PEFT adapter's name or folder loads it on the base model that it names.
+            A PEFT adapter's name or folder loads it on the base model that it names. Add "@REVISION" to a name for
+            one of its checkpoints, and "+chat" for its chat form. Both become a part of its label.
         tokenizer: The tokenizer to use. A model in memory needs one; a name or folder brings its own.
         name: The model's label in results. The default is its name or folder.
         revision: A branch, tag or commit on the Hub.
@@ -78,7 +80,7 @@ def load(
     for option, flag in {
         "remote": remote,
         "bos": bos or False,
-        "chat": chat,
+        "chat": chat or False,
         "trust_remote_code": trust_remote_code,
     }.items():
         as_flag(option, flag)
@@ -88,9 +90,9 @@ def load(
     is_named = isinstance(model, str | os.PathLike)
     with turn(), no_hub_kernels() if is_named and not trust_remote_code else nullcontext():
         if isinstance(model, str | os.PathLike):
-            checkpoint, added = _checkpoint_and_adapter(
-                Checkpoint(os.fspath(model), revision, trust_remote_code), adapter
-            )
+            named = read_name(model, revision=revision, chat=chat, bos=bos)
+            revision, chat = named.revision, named.chat
+            checkpoint, added, base_label, label = locate(named, adapter, trust_remote_code)
             if remote and placed:
                 raise TraceError(
                     f"The server chooses how it holds a model: leave out {placed[0]} when running on NDIF."
@@ -103,33 +105,22 @@ def load(
             limit = token_limit(checkpoint.config())
             tokens = Tokens(tokenizer or (added and added.tokenizer()) or checkpoint.tokenizer(), bos, limit, chat)
             if remote:
-                loaded = RemoteModel(name or _label(checkpoint.name), checkpoint, tokens, server, deployment)
+                loaded = RemoteModel(name or label, checkpoint, tokens, server, deployment)
             elif added:
                 hf = added.put_on(checkpoint.weights(**placement))
-                names = {active_names(unwrapped(hf)): name or _label(added.name)}
-                loaded = LocalModel(_label(checkpoint.name), hf, tokens, checkpoint.commit(), names)
+                names = {active_names(unwrapped(hf)): name or label}
+                loaded = LocalModel(base_label, hf, tokens, checkpoint.commit(), names)
             else:
                 hf = checkpoint.weights(**placement)
-                loaded = LocalModel(name or _label(checkpoint.name), hf, tokens, checkpoint.commit())
+                loaded = LocalModel(name or label, hf, tokens, checkpoint.commit())
         else:
             elsewhere = {"remote": remote, "revision": revision, "adapter": adapter}
             _require_usable(model, tokenizer, placed + [option for option, value in elsewhere.items() if value])
             root = unwrapped(model)
-            tokens = Tokens(tokenizer, bos, token_limit(root.config), chat)
+            tokens = Tokens(tokenizer, bos, token_limit(root.config), bool(chat))
             loaded = LocalModel(name or root.name_or_path or type(root).__name__, model, tokens, "")
         loaded.verify(modules or {}, path)
     return loaded
-
-
-def _label(name: str) -> str:
-    return os.path.normpath(name).replace(os.sep, "/")
-
-
-def _checkpoint_and_adapter(named: Checkpoint, adapter: str | os.PathLike | None) -> tuple[Checkpoint, Adapter | None]:
-    if adapter is not None:
-        return named, Adapter(os.fspath(adapter), None, named.trust_remote_code)
-    found = Adapter(named.name, named.revision, named.trust_remote_code)
-    return (found.base(), found) if found.exists() else (named, None)
 
 
 def _require_usable(model: Any, tokenizer: Any, options: list[str]) -> None:

@@ -23,6 +23,7 @@ from transformers.utils import cached_file
 
 from trace_remote.errors import TraceError, first_line
 from trace_remote.models.adapters import plain_name
+from trace_remote.models.names import ModelName, read_name
 from trace_remote.quiet import quiet_transformers
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -121,7 +122,8 @@ class Checkpoint:
                 "shrink it with quantize='nf4' (--quantize nf4)."
             ) from error
         except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
-            raise TraceError(f"Can't load {self.name}: {_diagnose(error)}") from error
+            wanted = f"{self.name} at revision {self.revision}" if self.revision else self.name
+            raise TraceError(f"Can't load {wanted}: {_diagnose(error)}") from error
 
 
 class Adapter(Checkpoint):
@@ -184,6 +186,27 @@ class Adapter(Checkpoint):
                 "on the model that it was trained for."
             )
         return adapted
+
+
+def locate(
+    named: ModelName, adapter: str | os.PathLike | None, trust_remote_code: bool
+) -> tuple[Checkpoint, Adapter | None, str, str]:
+    """The whole model and any adapter that are meant; then the labels without that adapter and with it."""
+    checkpoint = Checkpoint(named.source, named.revision, trust_remote_code)
+    if adapter is not None:
+        added = read_name(adapter)
+        if added.chat:
+            raise TraceError(f"The adapter {os.fspath(adapter)} has no chat form: add +chat to the model's name.")
+        return (
+            checkpoint,
+            Adapter(added.source, added.revision, trust_remote_code),
+            named.label,
+            named.label_with(added),
+        )
+    if (found := Adapter(named.source, named.revision, trust_remote_code)).exists():
+        base = found.base()
+        return base, found, named.label_of_base(base.name), named.label
+    return checkpoint, None, named.label, named.label
 
 
 def _diagnose(error: BaseException) -> str:
