@@ -29,6 +29,7 @@ from .backends.ndif.server import Server as Server
 from .data.corpus.sources import Corpus as Corpus
 from .data.corpus.sources import read_corpus as read_corpus
 from .data.fact import Fact as Fact
+from .data.readers.groups import read_groups as read_groups
 from .data.readers.reading import read_edits as read_edits
 from .data.readers.reading import read_facts as read_facts
 from .data.readers.reading import read_paraphrases as read_paraphrases

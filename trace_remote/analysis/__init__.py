@@ -4,6 +4,7 @@ from trace_remote.analysis.attention import edge_effects, head_effects
 from trace_remote.analysis.consistency import consistency_scores, inconsistent_facts
 from trace_remote.analysis.early import early_effects, varied_effects
 from trace_remote.analysis.edits import edit_scores
+from trace_remote.analysis.groups import grouped
 from trace_remote.analysis.measure import is_measured, measure_of
 from trace_remote.analysis.objects import fact_rates, objects_rate
 from trace_remote.analysis.recall import recall_shares, share_differences
@@ -23,6 +24,7 @@ __all__ = [
     "effects",
     "fact_rates",
     "gini",
+    "grouped",
     "head_effects",
     "inconsistent_facts",
     "is_measured",

@@ -14,10 +14,17 @@ _CONTENT = ["text", "subject", "object", "mention"]
 def _facts(dataset: xr.Dataset) -> pd.DataFrame:
     """By id. `mention` tells apart the facts whose subjects are different mentions of one name."""
     names = ("text", "subject", "object", "relation")
-    facts = pd.DataFrame({name: np.atleast_1d(dataset[name]) for name in names}, np.atleast_1d(dataset.prompt))
+    facts = pd.DataFrame({name: _by_fact(dataset[name]) for name in names}, np.atleast_1d(dataset.prompt))
     starts = dataset.subject_start.max("model") if "model" in dataset.dims else dataset.subject_start
     repeats = [text.count(subject) > 1 for text, subject in zip(facts.text, facts.subject, strict=True)]
     return facts.assign(mention=np.where(repeats, starts, -1))
+
+
+def _by_fact(labels: xr.DataArray) -> np.ndarray:
+    """Facts that are paired across groups have each group's own words, and are known by all of them together."""
+    if "model" not in labels.dims:
+        return np.atleast_1d(labels)
+    return np.array([" / ".join(sorted(set(row))) for row in labels.transpose("prompt", "model").values], dtype=object)
 
 
 def _ranked(facts: pd.DataFrame, *first: str) -> pd.DataFrame:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import trace_remote as tr
+from trace_remote.cli import console
 
 
 def given(args: Namespace, *names: str) -> dict[str, Any]:
@@ -24,13 +25,30 @@ def edits(args: Namespace) -> list[tr.Edit]:
 
 
 def model(args: Namespace, name: str, applied: list[tr.Edit]) -> tr.LazyModel:
+    for option, suffix in {"--chat": "+chat", "--revision": f"@{getattr(args, 'revision', '')}"}.items():
+        plain = name.replace(suffix, "")
+        if option[2:] in args and plain != name and plain in getattr(args, "models", ()):
+            raise tr.TraceError(f"{option} applies to every model, so {plain} would be {name} too: leave out {option}.")
     return tr.LazyModel(name, edits=applied, **model_options(args))
 
 
 def read(args: Namespace, reader: Callable[..., list]) -> list:
-    return reader(
-        args.facts, columns=dict(getattr(args, "columns", [])), **given(args, "skip_bad", "sheet", "template", "under")
-    )
+    """With --by, a column that won't do is found here, before any work, and a study's groups take turns."""
+    facts = reader(args.facts, **_reading_options(args))
+    if "by" not in args or args.command != "study":
+        return facts
+    from trace_remote.cli.groups import in_turns
+
+    return in_turns(facts, _groups(args), args.by, getattr(args, "n", None))
+
+
+def _reading_options(args: Namespace) -> dict[str, Any]:
+    return {"columns": dict(getattr(args, "columns", [])), **given(args, "skip_bad", "sheet", "template", "under")}
+
+
+def _groups(args: Namespace) -> dict[tr.Fact, list[str]]:
+    with console.hiding_warnings():  # they were given when the facts were read
+        return tr.read_groups(args.facts, args.by, **_reading_options(args))
 
 
 def corpus(args: Namespace) -> tr.Corpus | None:
@@ -45,5 +63,7 @@ def store(args: Namespace) -> tr.Store:
 
 
 def compared(args: Namespace, results: tr.Store) -> Any:
-    """What the report sets side by side."""
-    return results
+    """What the report sets side by side: models, or with --by groups of facts."""
+    if "by" not in args:
+        return results
+    return tr.analysis.grouped(results, _groups(args) if "facts" in args else args.by)

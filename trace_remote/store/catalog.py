@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from trace_remote.store import files
 from trace_remote.store.choosing import NONE, choose, without_superseded
 from trace_remote.store.export_reader import exported_runs
 from trace_remote.store.finding import Wanted
+from trace_remote.store.forms import labels_of
 from trace_remote.store.run import Run
 
 if TYPE_CHECKING:
@@ -26,6 +28,9 @@ class Store(Mapping[str, "xr.Dataset"]):
 
     A run is one experiment on one model with one set of settings. An experiment's dataset joins the runs of all
     models, and its numbers are read only when you use them. `a | b` has the runs and facts of both stores.
+
+    Runs that are stored under one model's name, and differ only in its revision, chat template or adapter, get labels
+    of their own, such as "MODEL@1a2b3c4" and "MODEL+chat".
 
     Args:
         runs: The runs to show, each with the ids of the facts to show, or None for all its facts.
@@ -66,22 +71,31 @@ class Store(Mapping[str, "xr.Dataset"]):
         return f"<Store of {', '.join(self) or 'nothing'}: {len(self._facts)} runs>"
 
     def __getitem__(self, experiment: str) -> xr.Dataset:
-        from trace_remote.store.schema import join_models
+        from trace_remote.store.schema import join_models, relabelled
 
         datasets = {run: self.dataset(run) for run in self._facts if run.experiment == experiment}
         found = {run: dataset for run, dataset in datasets.items() if dataset is not None}
         found = {run: found[run] for run in without_superseded(list(found))}
         if not found:
             raise KeyError(f"The store has no {experiment} results; it has {', '.join(self) or 'none'}.")
-        for model in {run.model for run in found}:
-            rivals = [run for run in found if run.model == model]
-            if len(rivals) > 1:
+        labels = self._labels
+        for model in {labels[run] for run in found}:
+            rivals = [run for run in found if labels[run] == model]
+            # A run of `M --chat` and one of `M+chat` may be the same but for their facts.
+            are_one = all(run.settings == rivals[0].settings for run in rivals)
+            if not are_one or len({run.model for run in rivals}) < len(rivals):
                 choices = "; ".join(f"run={run.id} ({self.differences(run)})" for run in rivals)
                 raise TraceError(
                     f"{model} has {len(rivals)} {experiment} runs: {choices}. Choose one by any of these, as in "
                     f"open_store(..., run={rivals[0].id!r}) or --where run={rivals[0].id}."
                 )
-        return join_models(list(found.values()))
+        names = [run.model for run in found]
+        ordered = sorted(found, key=lambda run: (names.index(run.model), labels[run]))
+        return join_models([relabelled(found[run], labels[run]) for run in ordered])
+
+    @cached_property
+    def _labels(self) -> dict[Run, str]:
+        return labels_of(self._facts)
 
     def dataset(self, run: Run) -> xr.Dataset | None:
         """Read one run by itself.

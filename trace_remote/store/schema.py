@@ -104,6 +104,11 @@ def join_models(datasets: Sequence[xr.Dataset]) -> xr.Dataset:
     return joined.assign_coords({name: ("prompt", facts[name].to_numpy(dtype=object)) for name in FACT_COORDINATES})
 
 
+def relabelled(dataset: xr.Dataset, label: str) -> xr.Dataset:
+    """One model's dataset under this label."""
+    return dataset.assign_coords(model=_stack([label]))
+
+
 def _one_model(label: str, datasets: Sequence[xr.Dataset]) -> xr.Dataset:
     parts = [dataset.sel(model=[label]) for dataset in datasets if label in dataset.model.values]
     parts = [part.isel(prompt=part.n_tokens.notnull().values[0]) for part in parts]
