@@ -104,6 +104,10 @@ def public(function: Function) -> Function:
 def require_known(function: str, options: Iterable[str], known: list[str]) -> None:
     for name in options:
         if name not in known:
+            if name in ("lead_in", "chat", "bos"):
+                raise CallError(
+                    f"{name} is a choice for the model, not for {function}: write tr.load(..., {name}=...)."
+                )
             close = difflib.get_close_matches(name, known, 1)
             remedy = f"write {close[0]}=" if close else f"choose from {', '.join(known)}"
             raise CallError(f"{function} has no option {name!r}: {remedy}.")

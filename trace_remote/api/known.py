@@ -13,7 +13,8 @@ import numpy as np
 from trace_remote.api.arguments import public
 from trace_remote.data.fact import Fact
 from trace_remote.errors import TraceError
-from trace_remote.experiments.measurement import encode
+from trace_remote.experiments.lead_in_rules import LeadIn
+from trace_remote.experiments.lead_ins import encode_with, key_of, notes_in, remembered_by
 from trace_remote.experiments.selection import Selection, commonest_reasons, was_measured
 from trace_remote.progress import Progress, no_progress
 from trace_remote.runs.finder import RunFinder
@@ -35,6 +36,7 @@ class KnownFacts(list[Fact]):
     Attributes:
         skipped: The facts that were passed over on the way, each with the reason.
         unknown: With `keep_unknown`, those in the list that the model does not recall, each with the reason.
+        lead_ins: For those in the list that have a lead-in, the model's own words before the object.
         stored: The stored record of both kinds of fact. It is empty if no store was given.
 
     Examples:
@@ -47,6 +49,7 @@ class KnownFacts(list[Fact]):
         super().__init__()
         self.skipped: dict[Fact, str] = {}
         self.unknown: dict[Fact, str] = {}
+        self.lead_ins: dict[Fact, str] = {}
         self.stored = Store({})
 
 
@@ -64,7 +67,8 @@ def known(
     """Choose the first `n` facts that the model recalls.
 
     The model recalls a fact if greedy decoding gives the object, or one of the fact's `aliases`, and the word ends
-    there. A fact that comes back has the answer that the model gave as its object.
+    there. A fact that comes back has the answer that the model gave as its object. With a lead-in (see `load`), a few
+    other words may come first.
 
     Args:
         model: A model from `load`.
@@ -166,7 +170,9 @@ class _Search:
         forms = chain.from_iterable(self._candidates[self._next : stop])
         return {form.id: form for form in forms if form.id not in self.reasons}
 
-    def finish(self, run: Run | None) -> KnownFacts:
+    def finish(self, run: Run | None, found: dict[str, LeadIn]) -> KnownFacts:
+        texts = {fact: found.get(key_of(fact), LeadIn()).text for fact in self._chosen}
+        self._chosen.lead_ins = {fact: text.strip() for fact, text in texts.items() if text.strip()}
         if run:
             run.compact()
             self._chosen.stored = Store({run: self._shown})
@@ -186,7 +192,7 @@ def stored_choice(
         return None
     search = _Search(facts, n, no_progress, keep_unknown)
     search.start(run)
-    return search.finish(run) if search.advance() else None
+    return search.finish(run, notes_in(run.folder)) if search.advance() else None
 
 
 def choose(
@@ -212,7 +218,7 @@ def choose(
             if runner.run and seen:
                 runner.run.add(runner.dataset(seen))
             if is_done:
-                return search.finish(runner.run)
+                return search.finish(runner.run, remembered_by(model))
             if records := next(examined, None):
                 unstored |= records
                 search.reasons |= {fact_id: record["skipped"] for fact_id, record in records.items()}
@@ -224,7 +230,7 @@ def _examine(runner: Runner, facts: dict[str, Fact]) -> Iterator[dict[str, Recor
     records = {}
     for fact_id, fact in facts.items():
         try:
-            encode(runner.model, fact)
+            encode_with(runner.model, fact)
         except TraceError as error:
             records[fact_id] = runner.describe(fact, None) | {"p_clean": np.float32("nan"), "skipped": str(error)}
     if records:

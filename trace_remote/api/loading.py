@@ -37,6 +37,7 @@ def load(
     remote: bool = False,
     bos: bool | None = None,
     chat: bool | None = None,
+    lead_in: bool | None = None,
     modules: Mapping[str, str] | None = None,
     path: str | None = None,
     trust_remote_code: bool = False,
@@ -60,7 +61,9 @@ def load(
         quantize: "nf4" or "int8", through bitsandbytes.
         remote: Run on NDIF, and download no weights.
         bos: Force the beginning-of-sequence token on or off. The default is the tokenizer's.
-        chat: Put prompts in the chat template: a question as the user's message, any other as the start of the reply.
+        chat: Put prompts in the chat template: a question as the user's message, a statement as the reply's start.
+        lead_in: Let the model say a few words of its own before the object, such as "the city of", and trace the fact
+            with them added to its prompt. By default only questions in a chat get one. Edits never do.
         modules: The paths of any modules that are not found unaided. "blocks", "embedding" and "head" are paths from
             the model, and "attn" and "mlp" are paths from a block.
         path: Insist on one way of computing patched runs. From fastest to slowest they are "packed", "packed-dense",
@@ -81,6 +84,7 @@ def load(
         "remote": remote,
         "bos": bos or False,
         "chat": chat or False,
+        "lead_in": lead_in or False,
         "trust_remote_code": trust_remote_code,
     }.items():
         as_flag(option, flag)
@@ -103,7 +107,8 @@ def load(
                 server = Server()
                 deployment = server.deployment(checkpoint.name, revision)
             limit = token_limit(checkpoint.config())
-            tokens = Tokens(tokenizer or (added and added.tokenizer()) or checkpoint.tokenizer(), bos, limit, chat)
+            tokenizer = tokenizer or (added and added.tokenizer()) or checkpoint.tokenizer()
+            tokens = Tokens(tokenizer, bos, limit, chat, lead_in)
             if remote:
                 loaded = RemoteModel(name or label, checkpoint, tokens, server, deployment)
             elif added:
@@ -117,7 +122,7 @@ def load(
             elsewhere = {"remote": remote, "revision": revision, "adapter": adapter}
             _require_usable(model, tokenizer, placed + [option for option, value in elsewhere.items() if value])
             root = unwrapped(model)
-            tokens = Tokens(tokenizer, bos, token_limit(root.config), bool(chat))
+            tokens = Tokens(tokenizer, bos, token_limit(root.config), bool(chat), lead_in)
             loaded = LocalModel(name or root.name_or_path or type(root).__name__, model, tokens, "")
         loaded.verify(modules or {}, path)
     return loaded

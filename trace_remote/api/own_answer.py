@@ -8,7 +8,9 @@ from trace_remote.api.arguments import public
 from trace_remote.data.fact import Fact
 from trace_remote.engine.text.scoring import score_texts
 from trace_remote.errors import TraceError
+from trace_remote.experiments import lead_ins
 from trace_remote.experiments.answers import replies
+from trace_remote.experiments.lead_in_rules import answers_in, lead_in_of
 from trace_remote.experiments.measurement import encode
 
 if TYPE_CHECKING:
@@ -27,7 +29,8 @@ def own_answer(model: Model, prompt: str, subject: str) -> Fact:
         subject: The subject.
 
     Returns:
-        A `Fact` whose object is the next whole word of greedy decoding.
+        A `Fact` whose object is the next whole word of greedy decoding. Where the prompt gets a lead-in (see
+        `load`), it is the first name or number after one, or else the first word that says something new.
 
     Examples:
         >>> tr.own_answer(model, "{} is located in the city of", "The Louvre").object
@@ -35,6 +38,8 @@ def own_answer(model: Model, prompt: str, subject: str) -> Fact:
     """
     probe = Fact(prompt, subject, "x")
     given = model.tokens.encode(probe.prompt, len(probe.prompt), probe.subject_span).prompt
+    if model.tokens.takes_lead_in(probe.prompt):
+        return _after_lead_in(model, probe, given)
     answer: list[int] = []
     text = ""
     with model.steady():
@@ -50,4 +55,17 @@ def own_answer(model: Model, prompt: str, subject: str) -> Fact:
     raise TraceError(
         f"{model.name} goes on with {text!r}, which is not a next word: name the object to trace (--object), or "
         "end the prompt just before it."
+    )
+
+
+def _after_lead_in(model: Model, probe: Fact, given: list[int]) -> Fact:
+    with model.steady():
+        said = lead_ins.greedy_texts(model, {probe: (given, lead_ins.MOST_TOKENS + 1)})[probe]
+        for fact in answers_in(probe, said):
+            encoding = lead_ins.encode_with(model, fact, lead_in_of(fact, said).text)
+            if replies(model, [(encoding.prompt, encoding.object)])[0].is_answer:
+                return fact
+    raise TraceError(
+        f"{model.name} goes on with {said!r}, in which no word stands out as the answer: name the object to trace "
+        "(--object)."
     )

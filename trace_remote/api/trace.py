@@ -73,7 +73,7 @@ def trace(
         model: A model from `load`.
         prompt: The words before the object, or a whole `Fact`.
         subject: The words of the prompt to corrupt. Leave it out with a `Fact`.
-        object: The answer to trace. By default it is the `Fact`'s object, or else the next word that the model says.
+        object: The answer to trace. By default it is the `Fact`'s object, or else the model's `own_answer`.
         positions: The tokens to restore: "all", or "subject_last" for the last subject token alone.
         window: How many layers of attention or MLP are restored together, or "fifth" for a fifth of the model's.
         direct: Also measure `p_held`, for the dataset. It doubles the cost.

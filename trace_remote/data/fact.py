@@ -69,7 +69,7 @@ class Fact:
 
     Args:
         prompt: The words before the object. A `{}` or `[X]` in them is replaced by the subject, and a mask such as
-            `[MASK]` at their end is cut off.
+            `[MASK]` at their end is cut off. For both turns of a chat, write "User: MESSAGE Assistant: OPENING".
         subject: What the fact is about. If the prompt spells it in another letter case, the prompt's spelling is kept.
         object: The answer. If you give a list, its first item is the object and the others become aliases.
         relation: A label to group facts by.

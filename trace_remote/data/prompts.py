@@ -18,6 +18,10 @@ _SLOTS = (SLOT, "[X]", "{subject}", "<subject>")
 # Underscores have other uses, so they are a mask only at the end.
 _MASK = regex.compile(r"\[Y\]|\b_X_\b|\{object\}|<extra_id_0>|(?i:[\[<](?:mask|blank)[\]>])|(?<!_)_{3,}+(?=\W*+\Z)")
 _ENDS_SENTENCE = regex.compile(r"[^\p{L}\p{N}]*+\Z|[\s\p{Pe}\p{Pf}\"']*+(?:[.!?]\s+\p{Lu}|[。！？])")
+_UNLABELLED = r"(?:(?!User:|Assistant:).)*+"
+_TURN_LABELS = regex.compile(
+    rf"(?s){_UNLABELLED}(?<!\S)User:(?!\s*Assistant:){_UNLABELLED}(?<=\s)Assistant:{_UNLABELLED}"
+)
 _ELISION = regex.compile(r"\p{L}['’]\Z|\p{Sc}\Z")
 
 
@@ -57,7 +61,7 @@ def before_mask(prompt: str, subject: str = "") -> str:
     before, after = prompt[: masks[0].start()], prompt[masks[0].end() :]
 
     def has_subject(text: str) -> bool:
-        return bool(slot_in(text, subject) or (subject and _find_in_any_case(subject, text)))
+        return bool(slot_in(text, subject) or (subject and find_in_any_case(subject, text)))
 
     if len(masks) > 1:
         problem = "has several masks"
@@ -77,18 +81,19 @@ def place(subject: str, prompt: str, at: int = -1) -> tuple[str, int]:
     prompt = before_mask(prompt, subject)
     if at >= 0 and prompt.startswith(subject, at):
         return prompt, at
+    in_both_turns = bool(_TURN_LABELS.fullmatch(prompt))  # all its mentions are then corrupted, so none is ambiguous
     if slot := slot_in(prompt, subject):
-        if prompt.count(slot) > 1:
+        if prompt.count(slot) > 1 and not in_both_turns:
             raise TraceError(f"The prompt {prompt!r} has several {slot}: keep the one that stands for the subject.")
         return prompt.replace(slot, subject), prompt.index(slot)
-    found = find_whole(subject, prompt) or _find_in_any_case(subject, prompt)
-    if len(found) != 1:
+    found = find_whole(subject, prompt) or find_in_any_case(subject, prompt)
+    if not found or (len(found) > 1 and not in_both_turns):
         problem = f"is ambiguous: it stands {len(found)} times in" if found else "is not a whole word of"
         raise TraceError(f"The subject {subject!r} {problem} {prompt!r}. Write {SLOT} in its place in the prompt.")
     return prompt, found[0]
 
 
-def _find_in_any_case(subject: str, prompt: str) -> list[int]:
+def find_in_any_case(subject: str, prompt: str) -> list[int]:
     if subject.isupper() and len(subject) <= 3:  # "US" is not "us", nor "WHO" "Who"
         return find_whole(subject, prompt)
     matches = regex.finditer(regex.escape(subject), prompt, regex.IGNORECASE, overlapped=True)

@@ -29,6 +29,8 @@ MAX_SAMPLES = 200
 class Noise:
     """Corrupt a prompt by adding Gaussian noise to its subject's embeddings, as ROME does.
 
+    If a lead-in or the other turn of a chat names the subject again, that mention gets the same draws.
+
     Args:
         std: The noise's standard deviation. The default is three times that of the embeddings of `subjects`.
         samples: How many draws each fact gets. Its scores are averaged over them.
@@ -99,8 +101,7 @@ class Noise:
 
     def _wire(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> dict[str, Any]:
         seed = self.seed if self.shared else [self.seed, *_digest([fact.prompt, fact.subject_span])[:16]]
-        span = {"start": encoding.subject_start, "end": encoding.subject_end}
-        return {"samples": self.samples, "corruption": {**span, "std": prepared["noise_std"], "seed": seed}}
+        return {"samples": self.samples, "corruption": {**_spans(encoding), "std": prepared["noise_std"], "seed": seed}}
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ class Swap:
 
     Unlike noise, this gives the model a text such as it was trained on. The other subject must have as many tokens, and
     an object that starts with another token. A fact for which the pool has no such subject gets NaN.
+    If a lead-in or the other turn of a chat names the subject again, the other subject stands there too.
 
     Args:
         pool: The facts to draw subjects from. Facts without a `relation` are matched by their template.
@@ -136,19 +138,24 @@ class Swap:
         return {}
 
     def _wire(self, model: Model, fact: Fact, encoding: Encoding, prepared: dict[str, Any]) -> dict[str, Any]:
-        start, end = encoding.subject_start, encoding.subject_end
+        places = [position for span in encoding.mentions for position in range(*span)]
 
         def frame(text: Encoding) -> tuple:
-            return text.prompt[: text.subject_start], text.prompt[text.subject_end :], text.subject_end
+            return text.mentions, [token for position, token in enumerate(text.prompt) if position not in places]
 
         others = self.pool.others(model, fact, encoding)  # type: ignore[attr-defined]
         donors = list(islice((other for other in others if frame(other) == frame(encoding)), self.samples))
-        subjects = [donor.prompt[start:end] for donor in donors]
+        subjects = [[donor.prompt[position] for position in places] for donor in donors]
         return {
             "samples": self.samples,
-            "corruption": {"start": start, "end": end, "std": 0.0, "seed": 0, "subjects": subjects},
+            "corruption": {**_spans(encoding), "std": 0.0, "seed": 0, "subjects": subjects},
             "rivals": [donor.object[0] for donor in donors],
         }
+
+
+def _spans(encoding: Encoding) -> dict[str, Any]:
+    (start, end), *again = encoding.mentions
+    return {"start": start, "end": end} | ({"again": again} if again else {})
 
 
 Corruption: TypeAlias = Noise | Swap

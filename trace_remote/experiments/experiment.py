@@ -12,7 +12,7 @@ import numpy as np
 from trace_remote.errors import TraceError
 from trace_remote.experiments.corruptions import Corruption, as_corruption
 from trace_remote.experiments.grids import Grid, gap
-from trace_remote.experiments.measurement import Measurement, encode
+from trace_remote.experiments.measurement import Measurement
 from trace_remote.experiments.patches import RUNS, Branch
 from trace_remote.experiments.scores import PROBABILITY, LogitDifference, Score, TopTokens, as_score
 from trace_remote.ids import content_id
@@ -60,6 +60,7 @@ class Experiment(Measurement):
 
     corruption: Any = None
     score: Any = PROBABILITY
+    takes_lead_in = True
     _may_lack_rivals = False
 
     def grids(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
@@ -158,7 +159,7 @@ class Experiment(Measurement):
     def records(
         self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
     ) -> Iterator[dict[str, Record]]:
-        encodings = {label: encode(model, fact) for label, fact in facts.items()}
+        encodings = self.encodings(model, facts, journal)
         if not self._speaks_wire:
             # A run that resumes is given only its remaining facts, which can't speak for those that are stored.
             self._require_sense(model, facts, encodings, prepared, is_whole=not (journal and stored_in(journal)))

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from trace_remote.data.fact import Fact
+from trace_remote.data.request import EditRequest
 from trace_remote.errors import TraceError
+from trace_remote.experiments.lead_ins import encode_with, lead_ins
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from trace_remote.data.fact import Fact
     from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
     from trace_remote.store.schema import Dims, Record
+
+log = logging.getLogger(__name__)
 
 RECHECKED = 8
 
@@ -30,6 +36,11 @@ class Measurement(ABC):
     """Its key in the store."""
     dims: ClassVar[Dims] = {}
     """Of each of its variables that is not a single value, after `model` and `prompt`."""
+    takes_lead_in: ClassVar[bool] = False
+    """Whether it gives facts their lead-ins, where the model is loaded to.
+
+    :meta private:
+    """
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -43,18 +54,38 @@ class Measurement(ABC):
         """For those of its dimensions that are not numbered."""
         return {}
 
+    def encodings(self, model: Model, facts: Mapping[str, Fact], folder: Path | None = None) -> dict[str, Encoding]:
+        """The facts' tokens as it measures them. `folder` is that of its run.
+
+        :meta private:
+        """
+        if not self.takes_lead_in:
+            return {label: encode(model, fact) for label, fact in facts.items()}
+        found = {label: lead_in.text for label, lead_in in lead_ins(model, facts, folder).items()}
+        return {label: encode_with(model, fact, found.get(label, "")) for label, fact in facts.items()}
+
     def schema(self, model: Model, example: Encoding | None) -> tuple[Dims, dict[str, list[Any]]]:
         """Its variables' dimensions, and the labels of those that have any."""
         return self.dims, self.labels()
 
     def reproduces(self, model: Model, stored: xr.Dataset) -> bool:
         """Whether the model still gives a few stored facts their clean probability, if that was measured."""
-        from trace_remote.experiments.answers import log_probabilities  # torch, which a finished study does without
+        from trace_remote.experiments.answers import log_probabilities, replies  # torch, which a finished study lacks
 
         if "p_clean" not in stored:
             return True
         stored = stored.isel(prompt=(stored.p_clean > 0).values).isel(prompt=slice(RECHECKED))
         found = log_probabilities(model, list(zip(stored.text.values, stored.object.values, strict=True)))
+        led = {}
+        for index, (prompt, subject, answer) in enumerate(
+            zip(stored.text.values, stored.subject.values, stored.object.values, strict=True)
+        ):
+            if self.takes_lead_in and model.tokens.takes_lead_in(prompt):
+                with suppress(TraceError):
+                    encode_with(model, fact := Fact(prompt, subject, answer, subject_at=prompt.find(subject)))
+                    led[str(index)] = fact
+        asked = [(own.prompt, own.object) for own in self.encodings(model, led).values()]
+        found[list(map(int, led))] = [sum(reply.log_p) for reply in replies(model, asked, [False] * len(asked))]
         return is_unmoved(model, found, np.log(stored.p_clean.values))
 
     def model_label(self, model: Model) -> str:
@@ -92,4 +123,16 @@ def require_experiment(experiment: Any) -> None:
 
 
 def encode(model: Model, fact: Fact) -> Encoding:
-    return model.tokens.encode(fact.text, len(fact.prompt), fact.subject_span)
+    """The fact as it is written, with no lead-in."""
+    if (
+        isinstance(fact, EditRequest)
+        and model.tokens.takes_lead_in(fact.prompt)
+        and "told of lead-in" not in model.memo
+    ):
+        model.memo["told of lead-in"] = True
+        log.warning(
+            "Edits and their scores use no lead-in: the object has to follow %r at once. If it should not, write the "
+            "words before it into the prompt; in a chat, as 'User: MESSAGE Assistant: OPENING'.",
+            fact.prompt[:80],
+        )
+    return encode_with(model, fact)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trace_remote.data.fact import Fact, join
+from trace_remote.data.fact import SLOT, Fact, join
 from trace_remote.errors import TraceError
+from trace_remote.experiments.mentions import mentions, with_subject
 from trace_remote.ids import content_id
 
 if TYPE_CHECKING:
@@ -18,12 +19,8 @@ if TYPE_CHECKING:
 MOST_TRIED = 300
 
 
-def _template(fact: Fact) -> tuple[str, str]:
-    return fact.prompt[: fact.subject_span[0]], fact.prompt[fact.subject_span[1] :]
-
-
 def _relation(fact: Fact) -> str:
-    return fact.relation or "{}".join(_template(fact))
+    return fact.relation or with_subject(fact, "", SLOT)[0]
 
 
 class Pool:
@@ -44,14 +41,18 @@ class Pool:
         return f"<{len(self._facts)} facts #{self.id}>"
 
     def others(self, model: Model, fact: Fact, encoding: Encoding) -> Iterator[Encoding]:
-        """In a seeded order, the fact's prompt with other subjects of its relation, each before its other object."""
-        before, after = _template(fact)
+        """In a seeded order, the fact's prompt with other subjects of its relation, each before its other object.
+
+        They keep the fact's own lead-in, so that the texts differ in the subject alone.
+        """
+        main = mentions(fact, encoding.lead_in).index(fact.subject_span)
         related = self._by_relation.get(_relation(fact), [])
         for index in np.random.default_rng(int(fact.id, 16)).permutation(len(related))[:MOST_TRIED]:
             other = related[index]
-            prompt, span = before + other.subject + after, (len(before), len(before) + len(other.subject))
+            prompt, lead_in, spans = with_subject(fact, encoding.lead_in, other.subject)
+            text, span = prompt + lead_in + other.object if lead_in else join(prompt, other.object), spans.pop(main)
             try:
-                swapped = model.tokens.encode(join(prompt, other.object), len(prompt), span)
+                swapped = model.tokens.encode(text, len(prompt), span, lead_in=lead_in, others=spans)
             except TraceError:
                 continue
             if other.subject != fact.subject and swapped.object[0] != encoding.object[0]:

@@ -13,7 +13,10 @@ import numpy as np
 
 from trace_remote.data.fact import Fact, find_whole
 from trace_remote.errors import TraceError
-from trace_remote.experiments.measurement import Measurement, encode
+from trace_remote.experiments.lead_in_rules import ABSENT
+from trace_remote.experiments.lead_ins import lead_ins
+from trace_remote.experiments.measurement import Measurement
+from trace_remote.models.turns import is_question
 
 if TYPE_CHECKING:
     from trace_remote.models.model import Model
@@ -23,12 +26,15 @@ RULE = "recalled, to the word's end"
 COPIED = "the object stands in the prompt, so it can be copied and need not be recalled"
 SAYS = "the model says "
 RUNS_ON = ", which goes on past the object"
+NO_LEAD_IN = ", which is no lead-in: "
+_TRY_LEAD_IN = "allow a lead-in with --lead-in (tr.load(..., lead_in=True))"
 _LEAD_IN = re.compile(r"\W*(?:the|an?|in|of|to|by|that|called|known|located|also|one|not|his|her|its|their)?\W*", re.I)
 
 
 @dataclass(frozen=True)
 class Selection(Measurement):
     name = "selection"
+    takes_lead_in = True
 
     keep_copies: bool = False
 
@@ -42,14 +48,16 @@ class Selection(Measurement):
 
         labels, step = list(facts), 4 * model.facts_at_once
         for own in (labels[start : start + step] for start in range(0, len(labels), step)):
-            encodings = [encode(model, facts[label]) for label in own]
-            records = {}
-            for label, reply in zip(
-                own, replies(model, [(each.prompt, each.object) for each in encodings]), strict=True
-            ):
+            group = {label: facts[label] for label in own}
+            asked = [(each.prompt, each.object) for each in self.encodings(model, group, journal).values()]
+            found, records = lead_ins(model, group), {}
+            for label, reply in zip(own, replies(model, asked), strict=True):
                 if np.isnan(reply.log_p).any():
                     raise TraceError(f"{model.name} overflowed on {facts[label].prompt!r}: use bfloat16 or float32.")
                 reason = "" if reply.is_answer else f"{SAYS}{reply.text!r}{RUNS_ON * reply.has_tokens}"
+                if (lead_in := found.get(label)) and not reply.has_tokens:
+                    said = lead_in.said or lead_in.text.rstrip(" ") + reply.text
+                    reason = f"{SAYS}{said!r}{NO_LEAD_IN}{lead_in.problem or ABSENT}"
                 if not self.keep_copies and _stands_in_prompt(facts[label]):
                     reason = COPIED
                 records[label] = {"p_clean": np.float32(np.exp(sum(reply.log_p))), "skipped": reason}
@@ -75,14 +83,20 @@ def _cause(fact: Fact, reason: str) -> tuple[str, str]:
         return "the fact can't be tokenised", "mend or drop such facts"
     if reason.endswith(RUNS_ON):
         return "the model says a longer word or number", "check the object, or list that word as another answer"
-    if fact.prompt.rstrip().endswith(("?", "？", "؟")):
-        return "the prompt is a question, and the reply does not open with the object", (
-            "reword it as a sentence that the object completes"
+    if NO_LEAD_IN in reason and not reason.endswith(ABSENT):
+        return "the model comes to the object too late", (
+            "end the prompt just before the object; in a chat, write 'User: MESSAGE Assistant: OPENING'"
         )
-    if _LEAD_IN.fullmatch(reason.removeprefix(SAYS).replace("\\n", "")):
-        return "the model first says a word such as 'the'", (
-            "end the prompt just before the object, as in 'The capital of {} is the city of'"
-        )
+    if NO_LEAD_IN not in reason:
+        said = reason.removeprefix(SAYS).replace("\\n", "")
+        if is_question(fact.prompt):
+            return "the prompt is a question, and the reply does not open with the object", (
+                f"{_TRY_LEAD_IN}, or reword it as a sentence that the object completes"
+            )
+        if _LEAD_IN.fullmatch(said) or (said.islower() and not fact.object.islower()):
+            return "the model first says a word such as 'the'", (
+                f"{_TRY_LEAD_IN}, or end the prompt just before the object, as in 'The capital of {{}} is the city of'"
+            )
     return "the model gives another answer", "try easier facts or a larger model"
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from trace_remote.errors import TraceError, first_line
+from trace_remote.models.turns import Span, both_turns, is_question
 
 REQUEST = "Tell me a fact."
 _SLOT = "\ue000"
@@ -25,7 +27,7 @@ _FIXED_CLOCK = "{% macro strftime_now(form) %}{{ form" + _FILTERS + " }}{% endma
 
 
 class Chat:
-    """A question is the user's message, and its object opens the reply. Any other prompt opens the reply itself."""
+    """A question is the user's message, and a statement opens the reply. A prompt may also give both turns."""
 
     def __init__(self, tokenizer: Any) -> None:
         if not getattr(tokenizer, "chat_template", None):
@@ -54,8 +56,28 @@ class Chat:
         elif before_reply.rstrip(" ") == self.closing:  # the space after "[/INST]", which only a reply shows
             self.closing = before_reply
 
-    def wrap(self, prompt: str, answer: str) -> tuple[str, str, str]:
-        """What stands before the prompt, what follows it, and the answer as it is then written."""
-        if prompt.rstrip().endswith(("?", "？", "؟")):
-            return self.opening, self.closing, answer.lstrip() if self.closing[-1:] in "\n >" else answer
-        return self.opening + REQUEST + self.closing, "", answer
+    def _pieces(self, text: str, prompt_length: int) -> list[str | Span]:
+        """The chat in order: the template's own words, and spans of the text. The last is what follows the prompt."""
+        prompt = text[:prompt_length]
+        reply = prompt_length
+        if is_question(prompt) and self.closing[-1:] in "\n >":
+            reply = len(text) - len(text[prompt_length:].lstrip())
+        if turns := both_turns(prompt):
+            return [self.opening, *turns[:2], self.closing, turns[2], (reply, len(text))]
+        if is_question(prompt):
+            return [self.opening, (0, prompt_length), self.closing, (reply, len(text))]
+        return [self.opening + REQUEST + self.closing, (0, prompt_length), (reply, len(text))]
+
+    def wrap(self, text: str, prompt_length: int) -> tuple[str, Callable[[int], int]]:
+        """The whole chat, and a function from a character's offset in the text to its offset there."""
+        chat, placed = "", []
+        for piece in self._pieces(text, prompt_length):
+            if not isinstance(piece, str):
+                placed.append((*piece, len(chat)))
+            chat += piece if isinstance(piece, str) else text[piece[0] : piece[1]]
+
+        def moved(offset: int) -> int:
+            start, _, at = next((span for span in placed if offset < span[1]), placed[-1])
+            return at + max(offset - start, 0)
+
+        return chat, moved

@@ -177,6 +177,8 @@ class Model(ABC):
         text = {"tokenizer": self.tokens.fingerprint, "bos": bool(self.tokens.leading), "modules": named or "found"}
         if chat := self.tokens.chat:
             text["chat"] = chat.opening + "{}" + chat.closing
+        if chat or self.tokens.lead_in != "off":
+            text["lead_in"] = self.tokens.lead_in
         return self._weights_identity() | text | ({"edits": ", ".join(self._edits)} if self._edits else {})
 
     def set_edits(self, edits: Mapping[str, Changes]) -> None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from trace_remote.errors import TraceError
 from trace_remote.ids import content_id
 from trace_remote.models.chat import Chat
+from trace_remote.models.turns import Span, is_question
 
 _PROBE = "Łódź's McDonald  opened in 1,984 (naïve ﬁnds, 東京).\n The Eiffel Tower is located in downtown Paris "
 _WITNESS = "Marie Curie was born in Warsaw, the capital of Poland, in 1867"
@@ -20,10 +22,12 @@ class Encoding:
     """A fact's prompt and object as tokens, and where its subject stands. An `Experiment` gets one for each fact.
 
     Attributes:
-        prompt: The ids of the prompt's tokens, with any beginning-of-sequence token.
+        prompt: The ids of the prompt's tokens, with any beginning-of-sequence token, chat template and lead-in.
         object: The ids of the object's tokens, as they are after this prompt.
         subject_start: The position of the subject's first token.
         subject_end: One past the position of the subject's last token.
+        lead_in: The model's own words between the fact's prompt and its object, if it has a lead-in.
+        repeats: Where the text names the subject again, counted from `subject_start`. See `mentions`.
 
     Examples:
         >>> encoding = tr.Encoding(prompt=[11209, 11961, 373, 4166, 416], object=[5413], subject_start=0, subject_end=2)
@@ -35,6 +39,15 @@ class Encoding:
     object: list[int]
     subject_start: int
     subject_end: int
+    _: KW_ONLY
+    lead_in: str = ""
+    repeats: tuple[Span, ...] = ()
+
+    @property
+    def mentions(self) -> list[Span]:
+        """The start and end of the subject's tokens, and then of those that name it again. All are corrupted."""
+        again = [(self.subject_start + start, self.subject_start + end) for start, end in self.repeats]
+        return [(self.subject_start, self.subject_end), *again]
 
     @property
     def subject_last(self) -> int:
@@ -50,13 +63,17 @@ class Encoding:
 class Tokens:
     """A tokenizer, with the rule for the beginning-of-sequence token settled."""
 
-    def __init__(self, tokenizer: Any, bos: bool | None, limit: int, chat: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Any, bos: bool | None, limit: int, chat: bool = False, lead_in: bool | None = None
+    ) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise TraceError(f"{type(tokenizer).__name__} gives no character offsets: pass a fast tokenizer.")
         if chat and bos is not None:
             raise TraceError("A chat template decides on the beginning-of-sequence token: leave out bos or chat.")
         self.tokenizer = tokenizer
         self.chat = Chat(tokenizer) if chat else None
+        self.lead_in = "all" if lead_in else "questions" if chat and lead_in is None else "off"
+        """Which prompts get a lead-in."""
         self.limit = limit
         """The most tokens that a fact may have."""
         default = tokenizer("a", return_special_tokens_mask=True)
@@ -89,17 +106,27 @@ class Tokens:
         """The ids of `text`, with no special token added."""
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def encode(self, text: str, prompt_length: int, subject: tuple[int, int] | None = None) -> Encoding:
-        """Tokenise `text`, whose first `prompt_length` characters are the prompt and the rest its object.
+    def takes_lead_in(self, prompt: str) -> bool:
+        return self.lead_in == "all" or (self.lead_in == "questions" and is_question(prompt))
 
-        With no `subject`, the whole prompt stands for it.
+    def encode(
+        self,
+        text: str,
+        prompt_length: int,
+        subject: Span | None = None,
+        *,
+        lead_in: str = "",
+        others: Sequence[Span] = (),
+    ) -> Encoding:
+        """Tokenise `text`: a prompt of `prompt_length` characters, then the lead-in, and then the object.
+
+        With no `subject`, the whole prompt stands for it. `others` are its other mentions.
         """
-        shown = text
+        shown, spans = text, [subject, *others] if subject else []
+        object_at = prompt_length + len(lead_in.rstrip(" "))
         if self.chat:
-            before, after, answer = self.chat.wrap(text[:prompt_length], text[prompt_length:])
-            text = before + text[:prompt_length] + after + answer
-            prompt_length += len(before) + len(after)
-            subject = subject and (len(before) + subject[0], len(before) + subject[1])
+            text, moved = self.chat.wrap(text, prompt_length)
+            object_at, spans = moved(object_at), [(moved(start), moved(start) + end - start) for start, end in spans]
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
         leading = [] if self.chat or ids[: len(self.leading)] == self.leading else self.leading
@@ -107,11 +134,12 @@ class Tokens:
             raise TraceError(
                 f"The fact {shown[:40]!r}... has {len(leading) + len(ids):,} tokens: shorten it to {self.limit:,}."
             )
-        split = next((index for index, (_, end) in enumerate(offsets) if end > prompt_length), len(ids))
-        inside = list(range(split))
-        if subject:
-            inside = [index for index, (start, end) in enumerate(offsets) if end > subject[0] and start < subject[1]]
-        if not inside or inside[-1] >= split or (split == len(ids) and prompt_length < len(text)):
+        split = next((index for index, (_, end) in enumerate(offsets) if end > object_at), len(ids))
+        named = [[at for at, (start, end) in enumerate(offsets) if end > span[0] and start < span[1]] for span in spans]
+        inside, *again = named or [list(range(split))]
+        if any(not own or own[-1] >= split for own in (inside, *again)) or (
+            split == len(ids) and object_at < len(text)
+        ):
             raise TraceError(f"This tokenizer does not keep subject and object apart in {shown!r}: reword the prompt.")
         for what, span in (("object", range(split, len(ids))), ("subject", inside if subject else ())):
             if any(ids[index] == self.tokenizer.unk_token_id for index in span):
@@ -119,7 +147,9 @@ class Tokens:
                     f"The {what} of {shown[:80]!r} holds this tokenizer's unknown token, which would stand for any "
                     "other text too: use a model that knows its script."
                 )
-        return Encoding(leading + ids[:split], ids[split:], len(leading) + inside[0], len(leading) + inside[-1] + 1)
+        start, end = len(leading) + inside[0], len(leading) + inside[-1] + 1
+        repeats = tuple((own[0] - inside[0], own[-1] + 1 - inside[0]) for own in again)
+        return Encoding(leading + ids[:split], ids[split:], start, end, lead_in=lead_in, repeats=repeats)
 
     def text(self, ids: list[int]) -> str:
         """Tokens as one text, without special ones."""
@@ -141,6 +171,15 @@ class Tokens:
             for text in ([self._anchor], [self._anchor, *ids])
         )
         return whole[len(start) :].replace("\0", "␀")
+
+    def until_special(self, ids: list[int]) -> str:
+        """Tokens as one text, up to the first special one, such as that which ends a turn."""
+        return self.spelt(list(takewhile(lambda token: token not in self._special, ids)))
+
+    @cached_property
+    def _special(self) -> set[int]:
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {*self.tokenizer.all_special_ids, *(token_id for token_id, token in added if token.special)}
 
     @cached_property
     def _anchor(self) -> int:

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import cache, cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -15,10 +16,12 @@ import xarray as xr
 
 from trace_remote.data.fact import Fact
 from trace_remote.errors import TraceError
-from trace_remote.experiments.measurement import Measurement, encode
+from trace_remote.experiments.lead_ins import adopt, encode_with, keep_to
+from trace_remote.experiments.measurement import Measurement
 from trace_remote.progress import Progress
 from trace_remote.runs.finder import RunFinder
 from trace_remote.store.catalog import Store
+from trace_remote.store.files import stored_in
 from trace_remote.store.run import Run
 from trace_remote.store.schema import Record, assemble, join_facts
 
@@ -49,9 +52,18 @@ class Runner:
         self.experiment = experiment
         self._example: Encoding | None = None
         finder = RunFinder(experiment.model_label(model), model.identity(), model.splitting, model.witness)
+        finder = finder if experiment.takes_lead_in else _without_lead_in(finder)
         self._model_label = finder.name
-        self.run = None if store is None else finder.find(experiment, store, self._reproduces)
+        self.run = None if store is None else self._find(finder, store)
         self.settings = self.run.settings if self.run else finder.identity | experiment.settings()
+
+    def _find(self, finder: RunFinder, store: str | os.PathLike) -> Run:
+        run = finder.find(self.experiment, store, self._reproduces)
+        if finder.identity.get("lead_in") == "questions" and not stored_in(run.folder):
+            earlier = _without_lead_in(finder).find(self.experiment, store, self._reproduces)
+            if finder.stored_ids(earlier) and adopt(earlier):
+                return earlier
+        return run
 
     def _reproduces(self, run: Run) -> bool:
         stored = run.dataset()
@@ -64,12 +76,13 @@ class Runner:
     def measure(self, facts: dict[str, Fact]) -> Iterator[dict[str, Record]]:
         """The facts' records, a job at a time. Nothing is stored."""
         # All are tokenised first, so that a bad fact stops the run at once and not hours in.
-        encodings = {fact_id: encode(self.model, fact) for fact_id, fact in facts.items()}
-        if not encodings:
+        bare = [encode_with(self.model, fact) for fact in facts.values()]
+        if not bare:
             return
-        self._example = next(iter(encodings.values()))
+        self._example = bare[0]
         journal = self.run.folder if self.run else None
         for records in self.experiment.records(self.model, facts, self._prepared, journal):
+            encodings = self.experiment.encodings(self.model, {fact_id: facts[fact_id] for fact_id in records})
             yield {
                 fact_id: self.describe(facts[fact_id], encodings[fact_id]) | record
                 for fact_id, record in records.items()
@@ -112,6 +125,7 @@ class Runner:
         if self.run is None:
             return set()
         done = self.run.begin(self.model.splitting)
+        keep_to(self.model, self.run.folder)
         if witness := self.model.witness:
             with suppress(TraceError) if done else nullcontext():  # another user's results can still be read
                 witness.sign(self.run.folder)
@@ -142,6 +156,10 @@ class Runner:
             yield records
             count += len(records)
             progress(self.experiment.name, count, len(facts))
+
+
+def _without_lead_in(finder: RunFinder) -> RunFinder:
+    return replace(finder, identity={name: value for name, value in finder.identity.items() if name != "lead_in"})
 
 
 def results(

@@ -17,8 +17,10 @@ NONE = "none"
 """Stands for a setting that a run lacks."""
 _DEFAULTS = {"score": "probability", "corruption": "noise", "direction": "denoise"}
 """Of the settings that a run records only if they are otherwise."""
-_OPTIONAL = ("adapter", "state", "attention", "chat", "edits", "edited_weights")
+_OPTIONAL = ("adapter", "state", "attention", "chat", "lead_in", "edits", "edited_weights")
 _OF_THE_MODEL = ("backend", "weights", "dtype", "quantize", "tokenizer", "bos", "modules", *_OPTIONAL)
+_AS_WRITTEN = ("evaluation", "consistency")
+"""Lead-ins have no bearing on these."""
 _OF_THE_NOISE = {"noise", "samples", "seed", "shared"}
 
 
@@ -86,6 +88,7 @@ def _by_setting(runs: list[Run], key: str, wanted: Any) -> list[Run]:
     if any(key in run.settings for run in runs):
         experiment, name = "", key
     asked = [run for run in runs if experiment in ("", run.experiment)]
+    asked = [run for run in asked if name != "lead_in" or run.experiment not in _AS_WRITTEN]
     having = {run.experiment for run in asked if name in run.settings}
     held = {
         run: run.settings.get(name, _DEFAULTS.get(name, NONE))

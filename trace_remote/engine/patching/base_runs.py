@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from trace_remote.engine.layout import MODULES
-from trace_remote.engine.patching.branches import PART
+from trace_remote.engine.patching.branches import PART, spans_of
 from trace_remote.engine.sites import module_at, tensor_of
 from trace_remote.engine.tracing import apply_change, run_trace, skip_head
 
@@ -77,15 +77,16 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table, attn_i
         text = case["ids"][: case["reads"][-1] + 1]
         ids[:, index, : len(text)] = torch.tensor(text)
         if corruption := case["corruption"]:
-            start, end = corruption["start"], corruption["end"]
             drawn = corruption.get("noise")
             if drawn is None:
                 drawn = draw_noise(np.random.RandomState(corruption["seed"]), corruption, samples, noise.shape[-1])
-            noise[1:, index, start:end] = drawn[:, : length - start]
+            # Each corrupted position, and how far it lies from its mention's end.
+            places = torch.tensor([(at, at - end) for start, end in spans_of(corruption) for at in range(start, end)])
+            is_run = places[:, 0] < length
+            positions, from_end = places[is_run].T
+            noise[1:, index, positions] = drawn[:, from_end % drawn.shape[1]].to(noise.dtype)
             if subjects := corruption.get("subjects"):
-                ids[1:, index, start:end] = torch.tensor(subjects)[
-                    torch.arange(samples) % len(subjects), : length - start
-                ]
+                ids[1:, index, positions] = torch.tensor(subjects)[torch.arange(samples) % len(subjects)][:, is_run]
 
     patches = table["patches"]
     copied = [MODULES[index] for index in np.unique(patches[patches[:, 5] < 2 * table["span"], 1])]

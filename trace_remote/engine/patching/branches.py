@@ -35,8 +35,10 @@ class Corruption(TypedDict):
     end: int
     std: float
     seed: int | list[int]
+    again: NotRequired[list[tuple[int, int]]]
+    """The start and end of the subject's other mentions. They get its noise, lined up at their last tokens."""
     subjects: NotRequired[list[list[int]]]
-    """Tokens to stand from `start` to `end`. The samples take these in turn."""
+    """Tokens to stand from `start` to `end`, and then in the other mentions. The samples take these in turn."""
     noise: NotRequired[torch.Tensor]
     """(sample, token, width): the noise, where it has been drawn already."""
 
@@ -97,11 +99,15 @@ class Table(TypedDict):
     """(patch, 6): branch, module, position, first layer, stop layer, and ref or code."""
 
 
+def spans_of(corruption: Corruption) -> list[tuple[int, int]]:
+    return [(corruption["start"], corruption["end"]), *corruption.get("again", [])]
+
+
 def simplify(branch: WireBranch, case: Case, layers: int) -> WireBranch:
     """The same branch without the patches that causality rules out, so that equal branches run once."""
     base, patches = branch
     # Clean and corrupted runs agree before the subject, unless something else has been written there.
-    agree_until = case["corruption"]["start"] if case["corruption"] else 0
+    agree_until = min(spans_of(case["corruption"]))[0] if case["corruption"] else 0
     if any(patch[4] not in ("clean", "corrupted") for patch in patches):
         agree_until = 0
     kept = []
