@@ -17,10 +17,12 @@ _ENDS_SENTENCE = regex.compile(rf"(?:[?？؟!！。]|(?<!{_ABBREVIATION}|\.)\.)\
 
 def both_turns(prompt: str) -> tuple[Span, Span, Span] | None:
     """Of "User: MESSAGE Assistant: REPLY": whatever stands before it, the message, and the opening of the reply."""
-    users, assistants = list(_USER.finditer(prompt)), list(_ASSISTANT.finditer(prompt))
-    if len(users) != 1 or len(assistants) != 1 or assistants[0].start() < users[0].end():
+    if (prompt.count("User:"), prompt.count("Assistant:")) != (1, 1):
         return None
-    return (0, users[0].start()), (users[0].end(), assistants[0].start()), (assistants[0].end(), len(prompt))
+    user, assistant = _USER.search(prompt), _ASSISTANT.search(prompt)
+    if not user or not assistant or assistant.start() < user.end():
+        return None
+    return (0, user.start()), (user.end(), assistant.start()), (assistant.end(), len(prompt))
 
 
 def is_question(prompt: str) -> bool:
