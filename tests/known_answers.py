@@ -1,4 +1,4 @@
-"""Two Llamas with weights written by hand: one looks facts up in an early MLP, the other in early attention."""
+"""Llamas whose weights are set so that they look facts up in a chosen MLP, or in a chosen layer's attention."""
 
 import torch
 import transformers
@@ -27,11 +27,22 @@ FACTS = [
     for subject, answer, verb in zip(SUBJECTS, OBJECTS, ["likes", "owns"] * 6, strict=True)
 ]
 NOISE = tr.Noise(std=2.0, samples=6)
-NAME, CODE, ANSWER, PLAIN = slice(0, 12), slice(12, 24), slice(24, 36), 36
+NAME, CODE, ANSWER, PLAIN, COPY = slice(0, 12), slice(12, 24), slice(24, 36), 36, slice(40, 52)
 
 
-def build(module, layers=8, recalling=1):
-    """The subject's name becomes its object's code in one layer; late attention carries that to the last token."""
+def _write_from_the_name(attention, place, scale):
+    # Plain words attend to plain words, and a name to itself, in the dimensions that rotate least.
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.weight[31, PLAIN] = projection.weight[30, NAME] = 2
+    attention.v_proj.weight[:12, NAME] = torch.eye(12)
+    attention.o_proj.weight[place, :12] = scale * torch.eye(12)
+
+
+def build(module, layers=8, recalling=1, copying=False):
+    """The subject's name becomes its object's code in one layer; late attention carries that to the last token.
+
+    With `copying`, the first attention writes a large copy of the name, and the MLP reads only that copy.
+    """
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 12, "num_attention_heads": 1, "num_hidden_layers": layers}
     hf = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(WORDS), rope_theta=1e9, **sizes)).eval()
@@ -46,15 +57,14 @@ def build(module, layers=8, recalling=1):
     )
     embedding[1:13, NAME] = eye
     embedding[0, PLAIN] = embedding[13:, PLAIN] = 1
+    if copying:
+        _write_from_the_name(hf.model.layers[0].self_attn, COPY, 8)
     if module == "mlp":
-        early.mlp.gate_proj.weight[:, NAME] = early.mlp.up_proj.weight[:, NAME] = eye
-        early.mlp.down_proj.weight[CODE] = eye / 4
+        read = COPY if copying else NAME
+        early.mlp.gate_proj.weight[:, read] = early.mlp.up_proj.weight[:, read] = eye
+        early.mlp.down_proj.weight[CODE] = eye if copying else eye / 4
     else:
-        # Plain words attend to plain words, and a name to itself, in the dimensions that rotate least.
-        for projection in (early.self_attn.q_proj, early.self_attn.k_proj):
-            projection.weight[31, PLAIN] = projection.weight[30, NAME] = 2
-        early.self_attn.v_proj.weight[:12, NAME] = eye
-        early.self_attn.o_proj.weight[CODE, :12] = 2 * eye
+        _write_from_the_name(early.self_attn, CODE, 2)
     late.self_attn.v_proj.weight[:12, CODE] = late.self_attn.o_proj.weight[ANSWER, :12] = eye
     hf.lm_head.weight[13:25, ANSWER] = hf.lm_head.weight[13:25, CODE] = eye
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="<s>"))

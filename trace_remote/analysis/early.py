@@ -1,21 +1,21 @@
-"""What each module does for each fact at the last subject token, in the first half of the layers and in no other."""
+"""What each module does for each fact at the last subject token, in the early layers that follow the first block."""
 
 from __future__ import annotations
 
 import logging
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
+from trace_remote.analysis.cautions import cautions, unusual_measures
 from trace_remote.analysis.copies import originals
 from trace_remote.analysis.inputs import Results, by_experiment, dataset_of, described, holds, require_dims, settings_of
-from trace_remote.analysis.intervals import by_model, each_model
-from trace_remote.analysis.measure import Measure, is_measured, measure_of
+from trace_remote.analysis.intervals import by_model
+from trace_remote.analysis.measure import measure_of
 from trace_remote.analysis.objects import NoCorpusError, fact_rates
-from trace_remote.analysis.restoration import role_effects, weakly_corrupted
+from trace_remote.analysis.restoration import role_effects
 from trace_remote.errors import TraceError
-from trace_remote.windows import FIFTH, early_layers, window_at
+from trace_remote.windows import FIFTH, stages, window_at
 
 log = logging.getLogger(__name__)
 
@@ -30,34 +30,30 @@ CHOICES = {
 }
 
 
-def _early_mean(values: xr.DataArray, single: xr.Dataset, stops: Any) -> xr.DataArray:
-    """Over the layers whose patches, which end before `stops`, are all early. NaN if there are none."""
-    is_early = values.layer.copy(data=np.asarray(stops) <= early_layers(int(single.n_layers)))
+def _early_mean(values: xr.DataArray, single: xr.Dataset, window: int | str = 1, span: int = 1) -> xr.DataArray:
+    """Over the layers whose patches all lie in the early layers after the first block. NaN if there are none."""
+    layers, later = int(single.n_layers), stages(int(single.n_layers))["later"]
+    reach = (window_at(layer, window, layers) for layer in values.layer.values)
+    is_early = values.layer.copy(data=[later.start <= first and stop + span - 1 <= later.stop for first, stop in reach])
     mean = values.sel(module=["attn", "mlp"]).compute().astype(float).where(is_early).mean("layer")
     return mean.drop_vars([name for name in mean.coords if name not in ("model", "prompt", "module")])
 
 
-def _in_windows(values: xr.DataArray, single: xr.Dataset, window: int | str) -> xr.DataArray:
-    return _early_mean(
-        values, single, [window_at(layer, window, int(single.n_layers))[1] for layer in single.layer.values]
-    )
-
-
 def _restoration(single: xr.Dataset) -> xr.DataArray:
-    return _in_windows(role_effects(single).sel(role="subject_last"), single, settings_of(single)["window"])
+    return _early_mean(role_effects(single).sel(role="subject_last"), single, settings_of(single)["window"])
 
 
 def _severing(single: xr.Dataset) -> xr.DataArray:
     measure = measure_of(single)
     lost = measure.read(single, "unsevered").shift(layer=1) - measure.read(single, "severed_alone")
-    return _early_mean(measure.sign * lost, single, single.layer + 1)
+    return _early_mean(measure.sign * lost, single)
 
 
 def _knockout(single: xr.Dataset) -> xr.DataArray:
     settings = settings_of(single)
     is_at_subject = settings["positions"] == settings["readout"] == "subject_last"
     fall = (single.objects_rate_clean - single.objects_rate).where(is_at_subject)
-    return _early_mean(fall, single, single.layer + settings["span"])
+    return _early_mean(fall, single, span=settings["span"])
 
 
 def _stacked(parts: dict[str, xr.DataArray], dim: str) -> xr.DataArray:
@@ -75,38 +71,11 @@ def _with_relations(effects: xr.DataArray, datasets: dict[str, xr.Dataset]) -> x
     return labelled.transpose("model", ..., "experiment", "prompt", "module")
 
 
-def _cautions(datasets: dict[str, xr.Dataset], measures: dict[str, Measure]) -> list[str]:
-    cautions = []
-    if len(set(measures.values())) > 1:
-        cautions.append(
-            "Restoration and severing were measured in different ways, which can itself make them disagree."
-        )
-    for name, dataset in datasets.items():
-        chosen = [settings_of(single) for single in each_model(dataset)]
-        for setting in ("window", "span", "noise"):
-            if len({str(run.get(setting)) for run in chosen}) > 1:
-                cautions.append(
-                    f"The models' runs of {name} differ in their {setting}, which can itself make a difference."
-                )
-    measured = [
-        (single.model.item(), settings_of(single)) for dataset in datasets.values() for single in each_model(dataset)
-    ]
-    for model in dict.fromkeys(name for name, _ in measured):
-        for setting in ("weights", "adapter", "state", "chat", "bos"):
-            if len({str(run.get(setting)) for name, run in measured if name == model}) > 1:
-                cautions.append(f"The experiments on {model} differ in its {setting}: they are not of one model.")
-    first = next((name for name, measure in measures.items() if measure.tells_weakness), None)
-    for single in each_model(datasets[first]) if first else ():
-        if 2 * (weak := int(weakly_corrupted(single).sum())) > (count := int(is_measured(single).sum())):
-            cautions.append(
-                f"{measure_of(single).corrupter.capitalize()} barely lowers p(object) in {weak} of "
-                f"{single.model.item()}'s {count} facts, so its restoration and severing say little."
-            )
-    return cautions
-
-
 def early_effects(results: Results, corpus: Any = None) -> xr.DataArray:
-    """What attention and the MLP do for each fact at the last subject token, in the first half of the layers.
+    """What attention and the MLP do for each fact at the last subject token, in the early layers after the first.
+
+    The early layers are the first half. A patch that reaches layer 0 is left out, since restoring the first block may
+    only hand the clean token back: `control_effects` accounts for that block.
 
     Each experiment gives its own measure. For restoration it is the indirect effect. For severing it is what the hidden
     state's effect loses when one layer is pinned. For knockout it is the fall in the objects rate.
@@ -140,13 +109,11 @@ def early_effects(results: Results, corpus: Any = None) -> xr.DataArray:
             del datasets["knockout"]
     if not datasets:
         raise TraceError("There is nothing to compare: pass a store, or a dict, with a restoration or a severing.")
-    measures = {name: measure_of(dataset) for name, dataset in datasets.items() if name != "knockout"}
-    unusual = [f"The {name} measures {measure}" for name, measure in measures.items() if measure.unusual()]
     effects = _stacked({name: by_model(readers[name], dataset) for name, dataset in datasets.items()}, "experiment")
     return (
         _with_relations(effects, datasets)
         .drop_attrs()
-        .assign_attrs(cautions=_cautions(datasets, measures), measures=unusual)
+        .assign_attrs(cautions=cautions(datasets), measures=unusual_measures(datasets))
     )
 
 
@@ -175,12 +142,10 @@ def varied_effects(results: Results) -> xr.DataArray:
     def effects(name: str, score: str, window: str) -> xr.DataArray:
         chosen = datasets[name].sel(score=score, restored_window=window)
         restoration = by_model(
-            lambda single: _in_windows(single.score_restored - single.score_corrupted, single, window), chosen
+            lambda single: _early_mean(single.score_restored - single.score_corrupted, single, window), chosen
         )
         severing = by_model(
-            lambda single: _early_mean(
-                single.score_below_restored - single.score_severed_alone, single, single.layer + 1
-            ),
+            lambda single: _early_mean(single.score_below_restored - single.score_severed_alone, single),
             chosen,
         )
         # Severing has no window, so alone it would say nothing about one.

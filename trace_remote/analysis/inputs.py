@@ -22,7 +22,7 @@ def _scored(*runs: str) -> tuple[str, ...]:
 MEASURED = {
     "restoration": _scored("restored", "held"),
     "severing": _scored("severed"),
-    "controls": _scored("stage"),
+    "controls": _scored("single"),
     "knockout": ("top_tokens",),
     "selection": ("skipped",),
     "head_restoration": _scored("head_restored", "head_held"),

@@ -1,137 +1,152 @@
-"""The comparison in plain words."""
+"""A study's answer, in plain words."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Mapping
 
 import xarray as xr
 
-from trace_remote.analysis.early import effects_of
-from trace_remote.analysis.inputs import Results
-from trace_remote.analysis.recall import ALIKE_POINTS, FEWEST_FACTS, recall_shares, share_differences
-from trace_remote.errors import TraceError
+from trace_remote.analysis.account import AFTER_FIRST, Account, with_interval
+from trace_remote.analysis.cautions import cautions, unusual_measures
+from trace_remote.analysis.controls import ENOUGH_FACTS, VARIED, control_differences, control_effects, varied_controls
+from trace_remote.analysis.early import early_effects, effects_of
+from trace_remote.analysis.inputs import Results, by_experiment, holds
+from trace_remote.analysis.recall import ALIKE_POINTS, recall_shares
+from trace_remote.analysis.share_verdicts import MODULE_NAMES, experiments_finding, listed, share_verdicts
 
-_THROUGH = {"mlp": "its MLPs", "attn": "attention"}
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
-def _experiments(summary: xr.Dataset, finding: str) -> list[str]:
-    return list(summary.experiment.values[((summary.finding == finding) & (summary.n_facts > 0)).values])
-
-
-def _lack(summary: xr.Dataset) -> str:
-    if not summary.n_facts.any():
-        return "there are no measurements to go by, as when a corpus lacks the subjects or models share no fact"
-    return f"it takes at least {FEWEST_FACTS} facts to say" if summary.n_facts.max() < FEWEST_FACTS else ""
-
-
-def _about_model(summary: xr.Dataset) -> str:
-    name, verdict, unclear = summary.model.item(), summary.verdict.item(), _experiments(summary, "unclear")
-    if verdict != "unclear":
-        doubt = f" ({_listed(unclear)} can't tell)" if unclear else ""
-        evidence = _listed(_experiments(summary, verdict))
-        return f"{name} recalls early mostly through {_THROUGH[verdict]}, by {evidence}{doubt}."
-    sides = [
-        f"{_listed(found)} for {words}" for side, words in _THROUGH.items() if (found := _experiments(summary, side))
-    ]
-    if len(sides) == 2:
-        reason = f"the experiments disagree, with {sides[0]} but {sides[1]}"
-    elif sides:
-        reason = f"there is only {sides[0]}, and {_listed(unclear)} can't tell"
-    else:
-        reason = _lack(summary) or "no experiment tells attention from the MLPs"
-    return f"{name} is unclear: {reason}."
-
-
-def _about_pairs(pairs: xr.Dataset) -> str:
-    counts, total = Counter(pairs.verdict.values), pairs.sizes["pair"]
-    differing = pairs.isel(pair=pairs.verdict.isin(["more", "less"]).values)
-    if count := differing.sizes["pair"]:
-        widest = differing.isel(pair=int(abs(differing.difference).mean("experiment").argmax("pair")))
-        more, less = [widest["first"].item(), widest["second"].item()][:: 1 if widest.verdict == "more" else -1]
-        which = f" {count} of the {total} pairs differ. Most of all," if total > 1 else ""
-        return f"These models do not recall facts the same way:{which} {more} leans more on attention than {less}."
-    if counts["alike"] == total:
-        return f"These models recall facts in much the same way: attention's shares are within {ALIKE_POINTS} points."
-    findings = pairs.finding.transpose("pair", "experiment").values
-    disputed = sum(len(set(found) - {"unclear"}) > 1 for found in findings)
-    reason = _lack(pairs) or "the intervals are too wide"
-    if disputed:
-        reason = "the experiments disagree" + f" about {disputed} of the {total} pairs" * (total > 1)
-    alike = f", though {counts['alike']} of the {total} pairs are alike" if counts["alike"] else ""
-    return f"Whether these models recall facts the same way is unclear{alike}: {reason}."
-
-
-def _with_models(effects: xr.DataArray) -> xr.DataArray:
-    return effects if "model" in effects.dims else effects.expand_dims("model")
+NO_CONTROLS = (
+    "These shares leave out the first block, and don't say how large any effect is. The controls tell both: run the "
+    "study again to add them, and give tr.analysis.verdicts the whole store."
+)
+_PARTS = {"first block": "the first block", "later attention": "later attention", "later MLPs": "the later MLPs"}
+_FIRST_BLOCK = {"clear": "the first block has a clear effect", "little": "the first block has little effect"}
 
 
 def verdicts(effects: xr.DataArray | Results) -> list[str]:
-    """Through which module each model recalls facts early, in plain words.
+    """Where each model recalls facts at the last subject token, in plain words.
+
+    The verdict rests on the controls. It says how much of the total effect is the first block's, which module supplies
+    the fact after it, how large the effects are and on how many facts. If the other experiments and the variations are
+    there too, it says whether they agree. Without controls, it can only say which module has the larger share.
 
     Args:
-        effects: What `early_effects` returns, or a store to take the early effects from.
+        effects: A store, or a dict of datasets by experiment; or what `early_effects` returns.
 
     Returns:
-        Sentences: whether the models are alike, if there are several; then one on each model; then any cautions.
+        Short paragraphs: whether the models are alike, if there are several; each model's finding and its numbers; then
+        any cautions. Brackets are 95% intervals.
 
     Examples:
-        >>> tr.analysis.verdicts(store["severing"])[0].startswith("distilbert/distilgpt2")
-        True
+        >>> tr.analysis.verdicts(tr.run(model, tr.Controls(tr.Noise(samples=1)), facts))[0]
+        'distilbert/distilgpt2 is unclear: it takes at least 10 facts to say, and it has 6.'
     """
-    effects = _with_models(effects_of(effects))
-    if "choice" in effects.dims:
-        raise TraceError(
-            "These are varied effects: pass them to tr.analysis.robustness, or pick one with .sel(choice=...)."
-        )
-    shares = recall_shares(effects)
-    answer = [_about_pairs(share_differences(effects))] if effects.sizes["model"] > 1 else []
-    about_each = [_about_model(shares.sel(model=model)) for model in shares.model.values]
-    return [
-        *answer,
-        *about_each,
-        *(f"{measure}." for measure in effects.attrs.get("measures", ())),
-        *effects.attrs.get("cautions", ()),
+    is_result = not isinstance(effects, xr.DataArray) and (
+        not isinstance(effects, xr.Dataset) or holds(effects, "n_tokens")
+    )
+    results = by_experiment(effects) if is_result else {}  # type: ignore[arg-type]
+    if (controls := results.get("controls")) is None:
+        early = effects_of(effects)
+        measures = (f"{measure}." for measure in early.attrs.get("measures", ()))
+        return [*share_verdicts(early), NO_CONTROLS, *measures, *early.attrs.get("cautions", ())]
+
+    others = {name: run for name in ("restoration", "severing", "knockout") if (run := results.get(name)) is not None}
+    shares = _by_name(recall_shares(early_effects(others))) if others.keys() - {"knockout"} else {}
+    varied = {choice: _accounts(run) for choice, run in varied_controls(results).items()}
+    accounts = _accounts(controls)
+    sentences = [_about_pairs(control_differences(controls), _noun(controls))] if len(accounts) > 1 else []
+    for name, account in accounts.items():
+        agreement, dissent = _agreement(account, shares.get(name))
+        survival, doubt = _survival(account, {choice: own[name] for choice, own in varied.items() if name in own})
+        details = [*account.details(), *filter(None, [agreement, survival])]
+        sentences.append(account.headline() + dissent + doubt)
+        sentences += [" ".join(details)] if len(accounts) > 1 else details
+    sentences += [
+        f"{name} has no controls: run its study again to add them." for name in shares if name not in accounts
     ]
+    datasets = {"controls": controls, **others}
+    return [*sentences, *(f"{measure}." for measure in unusual_measures(datasets)), *cautions(datasets)]
 
 
-def _by_choice(subject: str, summary: xr.Dataset, findings: list[str]) -> str:
-    groups: dict[str, list[str]] = {}
-    for choice, finding in zip(summary.choice.values, findings, strict=True):
-        groups.setdefault(finding if summary.n_facts.sel(choice=choice).any() else "not tested", []).append(choice)
-    if len(groups) == 1:
-        return f"{subject}: {next(iter(groups))} under every choice."
-    return f"{subject}: {'; '.join(finding + ' (' + ', '.join(choices) + ')' for finding, choices in groups.items())}."
+def _by_name(summary: xr.Dataset) -> dict[str, xr.Dataset]:
+    summary = summary if "model" in summary.dims else summary.expand_dims("model")
+    return {name: summary.sel(model=name) for name in summary.model.values}
 
 
-def robustness(varied: xr.DataArray | Results) -> list[str]:
-    """Which choices of method each verdict survives, in plain words.
+def _accounts(controls: xr.Dataset) -> dict[str, Account]:
+    return {name: Account(summary) for name, summary in _by_name(control_effects(controls)).items()}
 
-    Args:
-        varied: What `varied_effects` returns, or a store with runs of `tr.variations`.
 
-    Returns:
-        Sentences: one on the models together, if there are several, and then one on each model.
+def _noun(controls: xr.Dataset) -> str:
+    return "groups" if "group" in controls.coords else "models"
 
-    Examples:
-        >>> varied = tr.run(model, tr.variations(facts, tr.Noise(samples=1))[0], facts[:2])
-        >>> "not tested" in tr.analysis.robustness(varied)[0]
-        True
-    """
-    varied, sentences = _with_models(effects_of(varied, varied=True)), []
-    if varied.sizes["model"] > 1:
-        pairs = share_differences(varied)
-        findings = [
-            "some differ" if {"more", "less"} & set(found) else "alike" if set(found) == {"alike"} else "unclear"
-            for found in pairs.verdict.transpose("choice", "pair").values
-        ]
-        sentences.append(_by_choice("The models together", pairs, findings))
-    shares = recall_shares(varied)
-    for model in shares.model.values:
-        summary = shares.sel(model=model)
-        findings = [f"through {_THROUGH[side]}" if side in _THROUGH else side for side in summary.verdict.values]
-        sentences.append(_by_choice(model, summary, findings))
-    return sentences
+
+def _agreement(account: Account, shares: xr.Dataset | None) -> tuple[str, str]:
+    """What the other experiments say to a finding; and a warning for its headline, if one says otherwise."""
+    if shares is None or account.supplier not in MODULE_NAMES:
+        return "", ""
+    (other,) = MODULE_NAMES.keys() - {account.supplier}
+    parts = {
+        account.supplier: f"the larger share there goes to {MODULE_NAMES[account.supplier]} by {{}}",
+        other: f"it goes to {MODULE_NAMES[other]} by {{}}",
+        "unclear": "{} can't tell",
+    }
+    found = {finding: names for finding in parts if (names := experiments_finding(shares, finding))}
+    if not found:
+        return "", ""
+    told = "; ".join(parts[finding].format(listed(names)) for finding, names in found.items())
+    dissent = (
+        f" But by {listed(found[other])}, the larger share goes to {MODULE_NAMES[other]}." if other in found else ""
+    )
+    return f"In the other experiments, {told}.", dissent
+
+
+def _survival(account: Account, varied: Mapping[str, Account]) -> tuple[str, str]:
+    """What the variations do to a finding; and a warning for its headline, if one overturns it."""
+    if not varied or account.obstacle:
+        return "", ""
+    overturned, outcomes = {}, {"holds": [], "becomes unclear": [], "was not tested": []}  # type: ignore[var-annotated]
+    for choice in VARIED:
+        if choice not in varied or varied[choice].count < ENOUGH_FACTS:
+            outcomes["was not tested"].append(choice)
+            continue
+        own = varied[choice]
+        findings = ((account.first_block, own.first_block, _FIRST_BLOCK), (account.supplier, own.supplier, AFTER_FIRST))
+        changed = [(now, words) for before, now, words in findings if now != before]
+        if clear := [
+            ("after the first block, " * (words is AFTER_FIRST)) + words[now]
+            for now, words in changed
+            if now != "unclear"
+        ]:
+            overturned[choice] = listed(clear)
+        else:
+            outcomes["becomes unclear" if changed else "holds"].append(choice)
+    parts = [f"{outcome} with {listed(choices)}" for outcome, choices in outcomes.items() if choices]
+    sentences = [f"With {choice}, {finding}." for choice, finding in overturned.items()]
+    sentences += [
+        f"{'Otherwise the' if overturned else 'No other choice overturns this. The'} verdict {'; it '.join(parts)}."
+    ] * bool(parts)
+    return " ".join(sentences), f" That changes with {listed(list(overturned))}." if overturned else ""
+
+
+def _about_pairs(pairs: xr.Dataset, noun: str) -> str:
+    differs, total = pairs.finding.isin(["more", "less"]), pairs.sizes["pair"]
+    if count := int(differs.any("part").sum()):
+        widest = pairs.isel(abs(pairs.difference).where(differs).argmax(...))
+        sign = 1 if widest.finding == "more" else -1
+        more, less = [widest["first"].item(), widest["second"].item()][::sign]
+        amount = with_interval(sign * widest.difference, *sorted([sign * widest.low, sign * widest.high]), 0)
+        which = f"{count} of the {total} pairs differ. Most of all, " if total > 1 else ""
+        facts = f"on {int(widest.n_facts)} shared facts" if widest.paired else "each on its own facts"
+        return (
+            f"These {noun} do not recall facts the same way: {which}the percentage of the total effect that lies in "
+            f"{_PARTS[widest.part.item()]} is {amount} points higher in {more} than in {less}, {facts}."
+        )
+    alike = int((pairs.finding == "alike").all("part").sum())
+    if alike == total:
+        return (
+            f"These {noun} recall facts in much the same way: the parts of the total effect that lie in the first "
+            f"block, in later attention and in the later MLPs are each within {ALIKE_POINTS} points."
+        )
+    reason = f"it takes at least {ENOUGH_FACTS} facts in each" if pairs.n_facts.max() < ENOUGH_FACTS else ""
+    some = f", though {alike} of the {total} pairs are alike" if alike else ""
+    return f"Whether these {noun} recall facts the same way is unclear{some}: {reason or 'the intervals are too wide'}."

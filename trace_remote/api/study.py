@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from trace_remote.api.arguments import public
 from trace_remote.api.known import KnownFacts, announce, choose, stored_choice
 from trace_remote.api.lazy import LazyModel, in_memory, remembered
+from trace_remote.api.pacing import USUAL_FACTS, Goal, Pacer, with_samples
 from trace_remote.data.fact import Fact
 from trace_remote.errors import TraceError
 from trace_remote.experiments.controls import Controls
@@ -98,12 +101,16 @@ class Study:
 def study(
     model: Model | LazyModel,
     facts: Iterable[Fact],
-    n: int | None = 100,
+    n: int | Literal["auto"] | None = "auto",
     store: str | os.PathLike = "store",
     *,
     experiments: Sequence[Experiment] = STANDARD,
+    precision: float | None = None,
+    minutes: float | None = None,
+    samples: int | None = None,
     shard: Shard | None = None,
     keep_copies: bool = False,
+    keep_unknown: bool = False,
     progress: Progress = no_progress,
 ) -> Study:
     """Choose the first `n` facts that the model knows, and run several experiments on them.
@@ -113,11 +120,18 @@ def study(
     Args:
         model: A model from `load`; or a `LazyModel` or a name, which is loaded only if the store lacks something.
         facts: The facts to choose from, or anything that `read_facts` reads.
-        n: How many facts to study, or None for all that the model knows.
+        n: How many facts to study, or None for all that the model knows. "auto" is 100, or as many as `precision`
+            or `minutes` take. Beside those two, a number is the most that may be taken.
         store: The folder for the results.
-        experiments: What to run. The default is restoration, severing and knockout, with their default settings.
+        experiments: What to run. The default is the controls, restoration, severing and knockout.
+        precision: Take facts until the 95% intervals of the mean effects reach at most this many points to either
+            side, as `analysis.margin_of_error` measures them.
+        minutes: Take facts for this long, loading included. The controls come first, since the verdict rests on them.
+        samples: The number of noise samples, for the experiments that have the default of 10. With `precision` or
+            `minutes`, the study chooses it: 1, unless that would use up the facts.
         shard: Do only this share of the facts. `Shard.parse(None)` is the share that torchrun gives this process.
         keep_copies: Also take facts whose object stands in the prompt, where the model can copy it.
+        keep_unknown: Take every fact, known to the model or not.
         progress: True for progress bars, or a function of the step's name, the number done and the total.
 
     Returns:
@@ -128,24 +142,43 @@ def study(
         >>> done.results["severing"].sizes["prompt"]
         2
     """
+    started, goal = time.monotonic(), Goal(precision, minutes)
     experiments = tuple(experiments) if isinstance(experiments, Iterable) else (experiments,)
     for experiment in experiments:
         require_experiment(experiment)
+    experiments = experiments if samples is None else with_samples(experiments, samples)
     shard, facts = Shard.parse(shard) if isinstance(shard, str) else shard or Shard(), list(facts)
+    most = (None if goal else USUAL_FACTS) if n == "auto" else n
+
+    if goal:
+        require_count("n", most or 1, 10**9)
+        goal.require_fit(experiments, shard.count)
+        with in_memory(model) as loaded:
+
+            @functools.cache
+            def first(count: int) -> KnownFacts:
+                chosen = choose(loaded, facts, count, store, keep_copies, keep_unknown=keep_unknown)
+                if not chosen:
+                    announce(loaded.name, chosen, facts, count, progress)
+                return chosen
+
+            most = len(facts) if most is None else most
+            chosen, results = Pacer(loaded, store, first, goal, started).run(experiments, samples, most, progress)
+        return Study(chosen, chosen.stored | results, True)
 
     finder = remembered(model)
-    if finder and (chosen := stored_choice(finder, facts, n, store, keep_copies)) is not None:
+    if finder and (chosen := stored_choice(finder, facts, most, store, keep_copies, keep_unknown)) is not None:
         runs, share = [finder.find(experiment, store) for experiment in experiments], _share(chosen, shard)
         if all(share.keys() <= finder.stored_ids(run) for run in runs):
-            announce(finder.name, chosen, facts, n, progress)
+            announce(finder.name, chosen, facts, most, progress)
             for run in runs:
                 run.compact()
                 progress(run.experiment, len(share), len(share))
             return _outcome(chosen, runs, shard)
 
     with in_memory(model) as loaded:
-        chosen = choose(loaded, facts, n, store, keep_copies, progress)
-        announce(loaded.name, chosen, facts, n, progress)
+        chosen = choose(loaded, facts, most, store, keep_copies, progress, keep_unknown)
+        announce(loaded.name, chosen, facts, most, progress)
         runners = (Runner(loaded, experiment, store) for experiment in experiments)
         runs = [run for runner in runners for run in runner.complete(_share(chosen, shard), progress).runs]
     return _outcome(chosen, runs, shard)

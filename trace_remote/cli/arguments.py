@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import math
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from trace_remote.cli.editor_options import add_editor_options
@@ -29,6 +31,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"give a whole number of 1 or more, not {text!r}")
     return int(text)
+
+
+def _positive(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"give a number above 0, not {text!r}")
 
 
 def _cosine(text: str) -> float:
@@ -215,6 +224,46 @@ def _report_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _study_options(study: argparse.ArgumentParser) -> None:
+    add = study.add_argument_group("how much to measure").add_argument
+    add(
+        "-n",
+        type=_count,
+        help="how many facts to study, of those that the model knows (default: 100, or as many as --precision or "
+        "--minutes take)",
+    )
+    add(
+        "--precision",
+        type=_positive,
+        metavar="POINTS",
+        help="take facts until the 95%% intervals of the mean effects reach at most this many points to either side. "
+        "The study chooses the noise samples. (For the weights' precision, see --dtype)",
+    )
+    add(
+        "--minutes",
+        type=_positive,
+        help="measure for this long in all, and then write the report. What the verdict needs comes first, and the "
+        "study chooses the noise samples",
+    )
+    study.add_argument(
+        "--paper",
+        action="store_true",
+        help="follow the protocol of Choe et al. 2025: each model's own facts, a window of 10, the same 10 noise "
+        "samples for every fact, and no beginning-of-sequence token. Other options overrule it",
+    )
+    study.add_argument(
+        "--own-facts",
+        action="store_true",
+        help="study each model on the facts that it knows (default: on the facts that all the models know)",
+    )
+    study.add_argument(
+        "--robust",
+        action="store_true",
+        help="also test whether the findings hold with another corruption, other scores, other windows and another"
+        " first token",
+    )
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="trace-remote", description="See where a language model recalls a fact, and edit it.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -222,7 +271,7 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    study = command("study", "run restoration, severing and knockout, then write the report")
+    study = command("study", "run the controls, restoration, severing and knockout, then give a verdict and a report")
     trace = command("trace", "run causal tracing on one fact, and draw the result in the terminal")
     restore = command("restore", "causal tracing: corrupt the subject, then restore each activation in turn")
     sever = command("sever", "restore the subject's hidden state while its attention or MLP outputs stay corrupted")
@@ -288,7 +337,8 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="MODEL",
         help="a model's name on the Hugging Face Hub, or its folder. Without it, --remote checks only the server",
     )
-    for counted in (*runs, check):
+    _study_options(study)
+    for counted in (*runs[1:], check):
         counted.add_argument(
             "-n", type=_count, default=100, help="how many facts to study, of those that the model knows (default: 100)"
         )
@@ -313,17 +363,6 @@ def build_parser() -> argparse.ArgumentParser:
             help="how many layers of attention or MLP to restore together, or 'fifth' for a fifth of the model's "
             "layers (default: fifth)",
         )
-    study.add_argument(
-        "--own-facts",
-        action="store_true",
-        help="study each model on the facts that it knows (default: on the facts that all the models know)",
-    )
-    study.add_argument(
-        "--robust",
-        action="store_true",
-        help="also test whether the findings hold with another corruption, other scores, other windows and another"
-        " first token",
-    )
     for restoring in (study, restore):
         restoring.add_argument(
             "--positions",

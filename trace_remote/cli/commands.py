@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import time
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,6 +15,8 @@ from trace_remote.cli import console, editing, inputs, views
 from trace_remote.writing import require_writable
 
 KEEPING = ("keep_copies", "keep_unknown")
+MOST_SEARCHED = 2000
+"""Of a file's facts, for those that all models know, when no number of facts is asked for."""
 
 
 def _noise(args: Namespace) -> tr.Noise:
@@ -41,14 +44,17 @@ def _run(
 ) -> int:
     """Take each model through the experiments. One that fails does not cost the others their turn."""
     facts, edits = facts or inputs.read(args, tr.read_facts), inputs.edits(args)
-    options = {"shard": tr.Shard.parse(getattr(args, "shard", None)), **inputs.given(args, *KEEPING)}
+    options = {"shard": tr.Shard.parse(getattr(args, "shard", None)), "store": args.store}
+    options |= inputs.given(args, "n", "precision", "samples", *KEEPING)
     results, status = tr.Store({}), 0
-    finished = True
-    for name in dict.fromkeys(args.models):
+    finished, names = True, list(dict.fromkeys(args.models))
+    for index, name in enumerate(names):
+        if "deadline" in args:  # the models that are left share the time that is left
+            options["minutes"] = max(args.deadline - time.monotonic(), 1e-3) / 60 / (len(names) - index)
         try:
             model = inputs.model(args, name, edits)
             with console.progress_bars() as progress:
-                done = tr.study(model, facts, args.n, args.store, experiments=experiments, progress=progress, **options)
+                done = tr.study(model, facts, experiments=experiments, progress=progress, **options)
             views.show_study(name, done)
             results |= done.results
             finished &= done.finished
@@ -88,20 +94,37 @@ def _show_files(results: tr.Store) -> None:
             console.out.print(f"Results: {run.folder}", soft_wrap=True)
 
 
+def _follow_the_paper(args: Namespace) -> None:
+    """A few samples that all facts share would be one lucky draw, which no interval over facts could show."""
+    has_all_samples = getattr(args, "samples", tr.Noise.samples) >= tr.Noise.samples
+    for name, value in {"window": 10, "bos": False, "own_facts": True, "shared": has_all_samples}.items():
+        vars(args).setdefault(name, value)
+
+
+def _shared_facts(args: Namespace, facts: list[tr.Fact]) -> tr.KnownFacts | None:
+    console.say("Finding the facts that all the models know")
+    edits = inputs.edits(args)
+    models = [inputs.model(args, name, edits) for name in dict.fromkeys(args.models)]
+    if is_open_ended := "n" not in args and bool(inputs.given(args, "precision", "minutes")):
+        facts = facts[:MOST_SEARCHED]
+    count = len(facts) if is_open_ended else getattr(args, "n", 100)
+    shared = tr.known_to_all(models, facts, count, store=args.store, **inputs.given(args, *KEEPING))
+    if shared:
+        args.n = len(shared)
+    console.say(f"They share {len(shared)} facts." if shared else "Each model is studied on its own facts.")
+    return shared
+
+
 def study(args: Namespace) -> int:
+    if "minutes" in args:
+        args.deadline = time.monotonic() + 60 * args.minutes
+    if "paper" in args:
+        _follow_the_paper(args)
     corpus, facts, noise = inputs.corpus(args), inputs.read(args, tr.read_facts), _noise(args)
     _report_folder(args)
-    are_several = len(set(args.models)) > 1
     experiments = [tr.Controls(noise), _restoration(args, facts), tr.Severing(noise), tr.Knockout()]
     experiments += tr.variations(facts, noise) if "robust" in args else []
-    shared = None
-    if are_several and "own_facts" not in args:
-        console.say("Finding the facts that all the models know")
-        edits = inputs.edits(args)
-        models = [inputs.model(args, name, edits) for name in dict.fromkeys(args.models)]
-        shared = tr.known_to_all(models, facts, args.n, store=args.store, **inputs.given(args, *KEEPING))
-        args.n = len(shared) if shared else args.n
-        console.say(f"They share {len(shared)} facts." if shared else "Each model is studied on its own facts.")
+    shared = _shared_facts(args, facts) if len(set(args.models)) > 1 and "own_facts" not in args else None
 
     def finish(results: tr.Store) -> None:
         _write_report(args, results | shared.stored if shared else results, corpus)

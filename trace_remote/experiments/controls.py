@@ -16,6 +16,31 @@ if TYPE_CHECKING:
     from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
 
+PINS = ("nothing", "other", "rest")
+
+
+def _branch(model: Model, direction: str, restored: str, layers: range, pinned: str) -> Branch:
+    source, into = DIRECTIONS[direction]
+    modules = UPDATES if restored == "both" else (restored,)
+    patches = [Patch(module, layers, value=source) for module in modules]
+    for module in UPDATES:
+        # A pin before the first restored term would only write what is there already.
+        first = layers.stop if module in modules else layers.start + (module == "attn")
+        if first < model.layers and (pinned == "rest" or (pinned == "other" and module not in modules)):
+            patches.append(Patch(module, range(first, model.layers), value=into))
+    return Branch(patches, into=into)
+
+
+def stage_grid(model: Model, direction: str = "denoise") -> Grid:
+    layers_of = stages(model.layers)
+
+    def branch(restored: str, stage: str, pinned: str) -> Branch | None:
+        makes_sense = (restored, pinned) != ("both", "other") and (pinned != "rest" or stage == "first")
+        layers = layers_of[stage]
+        return _branch(model, direction, restored, layers, pinned) if makes_sense and layers else None
+
+    return Grid(branch, restored=(*UPDATES, "both"), stage=layers_of, pinned=PINS)
+
 
 @dataclass(frozen=True)
 class Controls(BetweenRuns):
@@ -44,27 +69,10 @@ class Controls(BetweenRuns):
         return self._choices()
 
     def grids(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
-        source, into = DIRECTIONS[self.direction]
-        layers_of, pins = stages(model.layers), ("nothing", "other", "rest")
-
-        def branch(restored: str, layers: range, pinned: str) -> Branch:
-            modules = UPDATES if restored == "both" else (restored,)
-            patches = [Patch(module, layers, value=source) for module in modules]
-            for module in UPDATES:
-                # A pin before the first restored term would only write what is there already.
-                first = layers.stop if module in modules else layers.start + (module == "attn")
-                if first < model.layers and (pinned == "rest" or (pinned == "other" and module not in modules)):
-                    patches.append(Patch(module, range(first, model.layers), value=into))
-            return Branch(patches, into=into)
-
         def single(module: str, layer: int, pinned: str) -> Branch | None:
-            return None if pinned == "rest" else branch(module, range(layer, layer + 1), pinned)
-
-        def together(restored: str, stage: str, pinned: str) -> Branch | None:
-            makes_sense = (restored, pinned) != ("both", "other") and (pinned != "rest" or stage == "first")
-            return branch(restored, layers_of[stage], pinned) if makes_sense and layers_of[stage] else None
+            return None if pinned == "rest" else _branch(model, self.direction, module, range(layer, layer + 1), pinned)
 
         return {
-            "single": Grid(single, module=UPDATES, layer=range(model.layers), pinned=pins),
-            "stage": Grid(together, restored=(*UPDATES, "both"), stage=layers_of, pinned=pins),
+            "single": Grid(single, module=UPDATES, layer=range(model.layers), pinned=PINS),
+            "stage": stage_grid(model, self.direction),
         }

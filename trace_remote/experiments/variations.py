@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from trace_remote.engine.layout import UPDATES
 from trace_remote.experiments.between_runs import carried
+from trace_remote.experiments.controls import stage_grid
 from trace_remote.experiments.corruptions import DEFAULT_NOISE, Noise, Swap, as_corruption
 from trace_remote.experiments.experiment import Experiment
 from trace_remote.experiments.grids import Grid
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Variation(Experiment):
-    """Restoration and severing in the early layers, with three scores."""
+    """The controls' stages, and restoration and severing in the early layers, with three scores."""
 
     name: str  # type: ignore[misc]
     rivals: LogitDifference
@@ -40,7 +41,7 @@ class Variation(Experiment):
         corruption = (
             {"swaps": self.corruption.samples} if isinstance(self.corruption, Swap) else self.corruption._settings()
         )
-        return {"pool": self.rivals._settings()["rivals"], **corruption}
+        return {"pool": self.rivals._settings()["rivals"], **corruption, "controls": True}
 
     def grids(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
         def restored(restored_window: int | str, module: str, layer: int) -> Branch:
@@ -49,6 +50,7 @@ class Variation(Experiment):
         early = range(early_layers(model.layers))
         return {
             "restored": Grid(restored, restored_window=self.windows, module=UPDATES, layer=early),
+            "stage": stage_grid(model),
             "below_restored": Grid(lambda layer: severed(layer - 1), layer=early),
             "severed_alone": Grid(
                 lambda module, layer: severed(layer - 1, module, [layer]), module=UPDATES, layer=early

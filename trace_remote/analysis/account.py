@@ -1,0 +1,123 @@
+"""One model's controls, in plain words."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import xarray as xr
+
+from trace_remote.analysis.controls import ENOUGH_FACTS
+from trace_remote.analysis.measure import measure_of
+from trace_remote.windows import stages
+
+AFTER_FIRST = {
+    "mlp": "the MLPs supply the fact",
+    "attn": "attention supplies the fact",
+    "both": "attention and the MLPs both supply the fact",
+    "together": "attention and the MLPs supply the fact only together",
+    "neither": "neither attention nor the early MLPs supply much",
+    "unclear": "it is unclear which module supplies the fact",
+}
+_ONE = {"attn": "attention", "mlp": "MLP"}
+
+
+def named_layers(layers: range) -> str:
+    return f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]} to {layers[-1]}"
+
+
+def with_interval(value: Any, low: Any, high: Any, digits: int = 1) -> str:
+    value, low, high = (f"{float(number):z.{digits}f}" for number in (value, low, high))
+    return f"{value} [{low}, {high}]" if math.isfinite(float(low) + float(high)) else value
+
+
+class Account:
+    """Of `control_effects` for one model."""
+
+    def __init__(self, summary: xr.Dataset) -> None:
+        self._summary, self._measure = summary, measure_of(summary)
+        self._layers = stages(int(summary.n_layers))
+        self._verb = "restore" if self._measure.sign > 0 else "take"
+        self.name, self.count, self.supplier = summary.model.item(), int(summary.n_facts), summary.supplier.item()
+
+    def _size(self, restored: str, stage: str, pinned: str) -> str:
+        return self._summary.size_class.sel(restored=restored, stage=stage, pinned=pinned).item()
+
+    def _amount(self, *values: Any) -> str:
+        return with_interval(*(self._measure.scale * value for value in values), 1 + (self._measure.unit == "nats"))
+
+    def _effect(self, restored: str, stage: str, pinned: str) -> str:
+        cell = self._summary.sel(restored=restored, stage=stage, pinned=pinned)
+        return self._amount(cell.effect, cell.low, cell.high)
+
+    @property
+    def obstacle(self) -> str:
+        """Why there can be no finding, if that is so."""
+        if self.count < ENOUGH_FACTS:
+            return f"it takes at least {ENOUGH_FACTS} facts to say, and it has {self.count}"
+        if self._summary.share.isnull().all():
+            return f"{self._measure.corrupter} does not clearly lower {self._measure.quantity}"
+        return ""
+
+    @property
+    def first_block(self) -> str:
+        return self._size("both", "first", "nothing")
+
+    @property
+    def first_suppliers(self) -> list[str]:
+        """The first block's terms whose effect needs none of that token's later terms."""
+        return [module for module in _ONE if self._size(module, "first", "rest") == "clear"]
+
+    def headline(self) -> str:
+        if self.obstacle:
+            return f"{self.name} is unclear: {self.obstacle}."
+        share = float(self._summary.share.sel(restored="both", stage="first", pinned="nothing"))
+        first = f"the first block alone {self._verb}s {share:z.0f}% of the total effect"
+        if suppliers := self.first_suppliers:
+            terms = " and its ".join(_ONE[module] for module in suppliers)
+            first += f", and its {terms} suppl{'y' if len(suppliers) > 1 else 'ies'} the fact directly"
+        after = f" After it, {AFTER_FIRST[self.supplier]}." if self._layers["later"] else ""
+        return f"{self.name}: at the last subject token, {first}.{after}"
+
+    def details(self) -> list[str]:
+        summary, measure = self._summary, self._measure
+        total = self._amount(summary.total, summary.total_low, summary.total_high)
+        sentences = [
+            f"On {self.count} fact{'s' * (self.count != 1)}, {measure.corrupter} lowers {measure.quantity} by {total} "
+            f"{measure.unit}: that is the total effect.",
+            f"The first block (layer 0) {self._verb}s {self._effect('both', 'first', 'nothing')} of it. "
+            + " ".join(map(self._first_term, _ONE)),
+        ]
+        if self._layers["later"]:
+            sentences.append(self._stage("later") + self._strongest_layer())
+        if "clear" in (self._size(module, "late", "other") for module in _ONE):
+            sentences.append(self._stage("late"))
+        return sentences
+
+    def _first_term(self, module: str) -> str:
+        alone = f"Its {_ONE[module]} alone {self._verb}s {self._effect(module, 'first', 'nothing')}"
+        if self._size(module, "first", "nothing") != "clear":
+            return f"{alone}."
+        if module == "attn" and self._size(module, "first", "other") == "little":
+            return f"{alone}, but {self._effect(module, 'first', 'other')} with the MLPs pinned, so it only feeds them."
+        pinned = f"{self._effect(module, 'first', 'rest')} with all that token's later terms pinned"
+        if self._size(module, "first", "rest") == "little":
+            return f"{alone}, but {pinned}, so it only feeds them."
+        return f"{alone}, and {pinned}."
+
+    def _stage(self, stage: str) -> str:
+        return (
+            f"In {named_layers(self._layers[stage])}, the MLPs {self._verb} {self._effect('mlp', stage, 'other')} with "
+            f"attention pinned, and attention {self._effect('attn', stage, 'other')} with the MLPs pinned. "
+            f"Together they {self._verb} {self._effect('both', stage, 'nothing')}."
+        )
+
+    def _strongest_layer(self) -> str:
+        singles = self._summary.sel(pinned="nothing", layer=list(self._layers["later"]))
+        if singles.single.isnull().all():
+            return ""
+        best = singles.isel(abs(singles.single).argmax(...))
+        return (
+            f" The strongest single layer there is {_ONE[best.module.item()]} {best.layer.item()}, with "
+            f"{self._amount(best.single, best.single_low, best.single_high)}."
+        )
