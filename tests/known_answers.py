@@ -58,6 +58,7 @@ def build(module, layers=8, recalling=1, copying=False):
     embedding[1:13, NAME] = eye
     embedding[0, PLAIN] = embedding[13:, PLAIN] = 1
     if copying:
+        embedding[13:, NAME] = hf.model.layers[0].self_attn.v_proj.weight[:] = 0  # the copy would magnify their noise
         _write_from_the_name(hf.model.layers[0].self_attn, COPY, 8)
     if module == "mlp":
         read = COPY if copying else NAME

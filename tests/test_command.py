@@ -200,7 +200,7 @@ def test_the_manuals_python_examples_run(tmp_path, monkeypatch, subtests):
     assert names["results.md"]["capitals"].sizes["prompt"] == capitals
     assert list(names["editing.md"]["results"].greedy.values[:, 0] == "Rome") == [False, True]
     assert names["experiments.md"]["patched"].sizes["branch"] == 4
-    assert names["comparing.md"]["effects"].shape == (1, 2, 5, 2)
+    assert names["comparing.md"]["effects"].n_facts == 5
     assert names["models.md"]["steered"].p_clean.item() != names["models.md"]["plain"].p_clean.item()
     assert Path("aie.pdf").exists()
     assert Path("store/report/index.html").exists()

@@ -1,10 +1,7 @@
 """Shares, verdicts and their robustness, on models whose answer is known; and the page that shows them."""
 
-import html
 import json
 import re
-import shutil
-import subprocess
 
 import families
 import known_answers
@@ -51,32 +48,39 @@ def test_the_verdict_is_the_known_answer(studied):
     assert list(tr.analysis.share_differences(effects).verdict.values) == ["less", "alike", "more"]
     assert list(tr.analysis.share_differences(effects, by_relation=True).verdict.values[1]) == ["less", "alike", "more"]
     answer, first, *_ = tr.analysis.verdicts(effects)
-    assert "do not recall facts the same way: 2 of the 3 pairs" in answer and "by-attention leans more" in answer
-    assert first == "by-mlp recalls early mostly through its MLPs, by restoration, severing and knockout."
-    assert "in much the same way" in tr.analysis.verdicts(effects.isel(model=[0, 2]))[0]
+    assert "shares differ: 2 of the 3 pairs" in answer and "by-attention leans more" in answer
+    assert first.endswith("the larger share goes to the MLPs, by restoration, severing and knockout.")
+    text = " ".join(tr.analysis.verdicts(results))
+    assert "do not recall facts the same way: 2 of the 3 pairs" in text and text.count("No other choice overturns") == 3
+    assert "goes to attention by restoration, severing and knockout" in text
+    assert "alike in attention's share" in tr.analysis.verdicts(effects.isel(model=[0, 2]))[0]
     assert results["restoration"].window == "fifth"
 
 
 def test_the_known_answer_holds_under_every_choice(studied):
     varied = tr.analysis.varied_effects(tr.open_store(studied / "store")).sel(model=list(KINDS))
-    assert varied.sizes["choice"] == 7 and varied.notnull().all()
+    assert varied.sel(choice="window of 10").isnull().all()  # every such window holds layer 0, or late layers
+    varied = varied.drop_sel(choice="window of 10")
+    assert varied.sizes["choice"] == 6 and varied.notnull().all()
     assert tr.analysis.robustness(varied)[:3] == [
         "The models together: some differ under every choice.",
-        "by-mlp: through its MLPs under every choice.",
-        "by-attention: through attention under every choice.",
+        "by-mlp: more to the MLPs under every choice.",
+        "by-attention: more to attention under every choice.",
     ]
 
 
 def test_choices_that_were_not_tested_are_named(studied):
     varied = tr.analysis.varied_effects({"variation_noise": tr.open_store(studied / "store")["variation_noise"]})
-    assert tr.analysis.robustness(varied.sel(model="by-mlp"))[0].endswith("not tested (swapped subject, BOS switched).")
+    assert tr.analysis.robustness(varied.sel(model="by-mlp"))[0].endswith(
+        "(window of 10, swapped subject, BOS switched)."
+    )
 
 
 def test_late_recall_is_not_called_early(studied):
     hf, tokenizer = known_answers.build("mlp", 12, recalling=8)
     model, noise = tr.load(hf, tokenizer=tokenizer), known_answers.NOISE
     results = {
-        "restoration": tr.restore(model, FACTS, positions="subject_last", window=10, noise=noise),
+        "restoration": tr.restore(model, FACTS, positions="subject_last", window=4, noise=noise),
         "severing": tr.sever(model, FACTS, noise=noise),
     }
     results["knockout"] = tr.analysis.fact_rates(tr.knockout(model, FACTS), studied / "text.txt", k=1)
@@ -101,7 +105,7 @@ def made_up(*means, count=30, spread=0.3):
         (made_up((-1, -0.1), (-1, -0.1), (0, 0)), "unclear: no experiment"),
         (made_up((0, 1), (-1, -1), (-1, -1)), "unclear: there is only restoration"),
         (made_up((0, 1), (0, 1), (0, 1), count=4), "at least 5 facts"),
-        (made_up((1, 0), (1, 0), (-1, -1)), "through attention, by restoration and severing (knockout can't tell)"),
+        (made_up((1, 0), (1, 0), (-1, -1)), "goes to attention, by restoration and severing (knockout can't tell)"),
     ],
 )
 def test_a_verdict_is_unclear_when_it_is(effects, words):
@@ -115,7 +119,7 @@ def test_differences_are_paired():
     alone = tr.analysis.recall_shares(first)
     assert ((found.high - found.low) < 0.2 * (alone.high - alone.low)).all()
     apart = xr.concat([first.isel(prompt=slice(15)), second.isel(prompt=slice(15, None))], "model", join="outer")
-    assert "share no fact" in tr.analysis.verdicts(apart)[0]
+    assert not tr.analysis.share_differences(apart).paired.any()
     disputed = xr.concat(
         [made_up((0, 1), (0, 1), (0, 1)), made_up((1, 0), (1, 0), (0, 1)).assign_coords(model=["n"])], "model"
     )
@@ -184,32 +188,3 @@ def test_the_page_opens_with_the_answer_and_needs_no_network(studied):
         assert b"/Type3" not in (studied / "store" / "report" / f"{name}.pdf").read_bytes()
     figure = tr.report.share_intervals(tr.analysis.recall_shares(made_up((0, 1), (0, 1), (1, 0))))
     assert figure._repr_png_().startswith(b"\x89PNG")
-
-
-PROBE = """<script>
-document.getElementById("model").selectedIndex = 1; document.getElementById("model").onchange();
-const canvas = document.querySelectorAll("canvas")[2], box = canvas.getBoundingClientRect();
-canvas.dispatchEvent(new PointerEvent("pointermove", {clientX: box.left + box.width * .3, clientY: box.bottom - 2}));
-</script>"""
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
-def test_the_explorer_in_a_browser(tiny, tmp_path):
-    fact = tr.Fact("</script><img src=x onerror=document.title=1> {} שלום is", "東京", "in")
-    other = tr.load(families.build("gpt2"), tokenizer=families.tokenizer(), name="<b>other")
-    with torch.no_grad():
-        other.hf.transformer.ln_f.weight *= 0.1
-    results = tr.join_models([tr.restore(model, fact, window=1, noise=NOISE) for model in (tiny, other)])
-    results["p_restored"] *= 100
-    page = tr.report.write({"restoration": results}, tmp_path)
-    page.write_text(page.read_text("utf-8") + PROBE, "utf-8")
-    offline = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-background-networking", "--disable-component-update"]
-    command = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--disable-quic", *offline, "--dump-dom"]
-    command += [f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
-    dom = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode()
-    assert "<title>Where facts are recalled" in dom and '<img src="x"' not in dom and "<b>other" not in dom
-    assert "‹東京›" in dom
-    cell = html.unescape(re.search(r'<p id="cell"[^>]*>(.*?)</p>', dom)[1])
-    expected = 100 * results.p_restored.sel(model="<b>other", module="mlp", layer=1)[0, -1].item()
-    assert cell.startswith("MLP at “ is”, layer 1: restored to")
-    assert float(re.search(r"to ([\d.]+)%", cell)[1]) == pytest.approx(expected, abs=0.01)

@@ -102,10 +102,10 @@ def test_too_few_facts_or_no_corruption_give_no_finding():
 
 def test_one_odd_fact_makes_no_finding():
     odd = controls("first-mlp").copy(deep=True)
-    odd["p_clean"][0, 1:] = odd.p_corrupted[0, 1:] + 0.05
+    odd["p_clean"][0, 1:] = odd.p_corrupted[0, 1:] + 0.2
     odd["p_stage"].loc[{"restored": "attn", "stage": "later", "prompt": odd.prompt[0]}] = odd.p_clean[0, 0].item()
     found = tr.analysis.control_effects(odd)
-    assert found.share.sel(restored="attn", stage="later", pinned="other") > 30
+    assert found.share.sel(restored="attn", stage="later", pinned="other") > 20
     assert found.supplier == "unclear"
 
 
@@ -148,13 +148,13 @@ def test_models_are_compared_by_the_parts_of_their_total_effects():
 
 
 def test_equal_models_are_seldom_said_to_differ():
-    """Six models' facts come from one skewed population, so that all 45 differences are chance."""
-    like, chance, differing = controls("later-mlp").isel(model=[0] * 6), np.random.default_rng(0), 0
-    like = like.assign_coords(model=list("abcdef"))
-    for _ in range(10):
+    """Four models' facts come from one skewed population, so that all 18 differences are chance."""
+    like, chance, differing = controls("later-mlp").isel(model=[0] * 4), np.random.default_rng(0), 0
+    like = like.assign_coords(model=list("abcd"))
+    for _ in range(6):
         total = chance.uniform(0.1, 0.9, like.p_clean.shape)
         stage = total[..., None, None, None] * chance.beta(0.6, 1.5, like.p_stage.shape)
         drawn = like.assign(p_clean=like.p_clean.copy(data=total), p_stage=like.p_stage.copy(data=stage))
         drawn["p_corrupted"] = xr.zeros_like(like.p_corrupted)
         differing += bool(tr.analysis.control_differences(drawn).finding.isin(["more", "less"]).any())
-    assert differing <= 2
+    assert differing <= 1

@@ -70,7 +70,8 @@ def test_a_time_is_kept_and_used_and_the_controls_come_first(tiny, clock, tmp_pa
     assert done.results["controls"].samples == 1
 
 
-def test_time_to_spare_goes_into_samples(tiny, clock, tmp_path):
+def test_time_to_spare_goes_into_samples(tiny, clock, tmp_path, monkeypatch):
+    monkeypatch.setitem(SECONDS, "restoration", 0.5)
     done = study(tiny, tmp_path, n=5, minutes=1.5)
     assert 3 <= done.results["restoration"].samples < 10 and done.results["restoration"].sizes["prompt"] == 5
     assert clock.now <= 90

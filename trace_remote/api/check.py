@@ -19,6 +19,7 @@ from trace_remote.models.checkpoint import SPREADS, choose_device, choose_dtype,
 from trace_remote.models.names import read_name
 from trace_remote.models.standin import stand_in
 from trace_remote.models.structure import read_structure
+from trace_remote.windows import FIFTH, window_at
 
 ROLES = ("embedding", "hidden", "attn", "mlp", "attn_projection", "mlp_projection", "head")
 BYTES_PER_WEIGHT = {"nf4": 0.5625, "int8": 1}
@@ -43,7 +44,7 @@ class Check:
         working_bytes: The memory that a study needs besides the weights.
         free_bytes: The memory that is free on the device now.
         facts: The number of facts that `seconds` is for.
-        seconds: The time for restoration, severing and knockout with default settings, on facts of ten tokens.
+        seconds: The time for a study with default settings, on facts of ten tokens.
 
     Examples:
         >>> found = tr.check("distilbert/distilgpt2", n=10)
@@ -158,11 +159,12 @@ def _active(block: Any) -> float:
 
 
 def _study_flops(layers: int, block: float, head: int, strategy: str) -> float:
-    """For one fact of ten tokens whose subject is the first three, with ten noise samples and a window of ten."""
+    """For one fact of ten tokens whose subject is the first three, with the default settings."""
     above = layers * (layers - 1) / 2
-    windows = sum(layers - max(0, layer - 5) for layer in range(layers))
+    windows = sum(layers - window_at(layer, FIFTH, layers)[0] for layer in range(layers))
+    at_subject = 9 * above + 15 * layers  # severing, and the controls' single layers and stages
     if strategy.startswith("packed"):
-        tokens = 0.8 * (55 * (above + 2 * windows) + 8 * 5 * above)
+        tokens = 0.8 * (55 * (above + 2 * windows) + 8 * at_subject)
     else:
-        tokens = 100 * (above + 2 * windows) + 10 * 5 * above
-    return 10 * 2 * (tokens * block + 35 * layers * head)
+        tokens = 100 * (above + 2 * windows) + 10 * at_subject
+    return 10 * 2 * (tokens * block + (39 * layers + 23) * head)

@@ -151,7 +151,7 @@ class Pacer:
         return samples
 
     def _time(self, pilot: Runner, experiments: Sequence[Any], most: int) -> tuple[dict[str, Record], int]:
-        """The pilot's first records, and about how many facts all the experiments could do in the time left."""
+        """The pilot's first records, and how many facts all the experiments can surely do in the time left."""
         facts = {fact.id: fact for fact in self._choose(min(most, TIMED_FACTS))}
         started = time.monotonic()
         records = {fact_id: record for found in pilot.measure(facts) for fact_id, record in found.items()}
@@ -163,7 +163,7 @@ class Pacer:
             return sum(work(case, self._model.layers) for case in cases)
 
         seconds = took / len(facts) * sum(map(work_of, filter(_has_noise, experiments))) / work_of(pilot.experiment)
-        return records, int((self._deadline - time.monotonic()) / seconds)
+        return records, int((self._deadline - time.monotonic()) / seconds / 2)  # the estimate is rough
 
     def _needed(self, count: int, margin: float) -> int:
         """The facts that the precision takes, if this many give that margin."""
