@@ -6,9 +6,9 @@ from trace_remote.analysis.controls import control_differences, control_effects
 from trace_remote.analysis.early import early_effects, varied_effects
 from trace_remote.analysis.edits import edit_scores
 from trace_remote.analysis.groups import grouped
-from trace_remote.analysis.margin import margin_of_error
 from trace_remote.analysis.measure import is_measured, measure_of
 from trace_remote.analysis.objects import fact_rates, objects_rate
+from trace_remote.analysis.precision import margin_of_error
 from trace_remote.analysis.recall import recall_shares, share_differences
 from trace_remote.analysis.restoration import ROLES, aie, effects, gini, role_effects, weakly_corrupted
 from trace_remote.analysis.severing import drop_rate, severed_aie

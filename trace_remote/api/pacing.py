@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from trace_remote.analysis.margin import SUMMARIES, margin_of_error
+from trace_remote.analysis.precision import SUMMARIES, margin_of_error
 from trace_remote.backends.jobs import work
 from trace_remote.errors import TraceError
 from trace_remote.experiments.corruptions import Noise
