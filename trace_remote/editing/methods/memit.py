@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from trace_remote.editing.context import EditContext
     from trace_remote.engine.editing.descent import Goal
 
+MOST_STRETCH = 10.0
+"""A key that its guards all but span is not edited at any price."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Memit(ValueEditing):
@@ -95,6 +98,10 @@ class Memit(ValueEditing):
             # R K^T (lambda C + K K^T)^-1 = R (lambda + K^T C^-1 K)^-1 (C^-1 K)^T, which stays in two factors.
             keys = here["key"].double()
             solved = directions(context, site, goals, keys, guard)
+            if context.guarded:
+                # Guards shorten a direction, and lambda would then swallow most of the subject's own change.
+                whole = (keys * context.statistics.solve(site, keys, guard)).sum(1)
+                solved *= (whole / (keys * solved).sum(1)).clamp(max=MOST_STRETCH)[:, None]
             overlaps = keys @ solved.T
             overlaps.diagonal().add_(self.caution * keys.shape[1])
             writers = torch.linalg.solve(overlaps, residuals.double())
