@@ -119,7 +119,7 @@ def test_drop_rate_is_read_at_each_modules_peak():
     found = tr.analysis.drop_rate(dataset([(shape, variables)] * 2), dataset([(shape, severing)] * 2)).sel(model="m")
     assert found.peak_layer.values.tolist() == [2, 0]
     np.testing.assert_allclose(found.drop_rate, [[25, -25], [75, np.nan]])
-    np.testing.assert_allclose(found.low, found.drop_rate)
+    np.testing.assert_allclose(found.low, found.drop_rate, rtol=1e-6)
 
 
 def test_a_partial_severing_has_no_drop_rate_for_all_layers(tiny, tiny_facts):

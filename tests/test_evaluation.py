@@ -84,7 +84,8 @@ def test_scores_follow_their_definitions(tiny, tmp_path):
     expected = {"ES": 100, "EM": 50, "PS": 75, "PM": 18.75, "NS": 75, "NM": 43.75, "S": 900 / 11, "RS": 100}
     for name, value in (expected | {"GE": 50 * (bigrams + 2 * trigrams) / 3}).items():
         assert float(scores[name]) == pytest.approx(value, rel=1e-5), name
-    assert (scores.NS_low, scores.NS_high) == (50, 100)
+    assert 0 < scores.NS_low < 50 and 95 < scores.NS_high <= 100 and scores.S_low < scores.S < scores.S_high
+    assert (scores.ES_low, scores.ES_high) == (pytest.approx(100 * 0.025**0.5), 100)  # two wins of two
     found.refused[0, 1] = 1
     scores = tr.analysis.edit_scores(found).isel(model=0)
     assert (scores.ES, scores.PS, scores.NS, scores.n_refused) == (50, 25, 75, 1)

@@ -91,7 +91,8 @@ def consistency_scores(consistency: Results) -> xr.Dataset:
         agreement = xr.DataArray(answers.groupby("prompt").answer.apply(_agreement))
         accuracy = (answers.answer == answers.object).groupby(answers.prompt).mean().mean()
         shares = {"unanimous": 100 * (agreement == 1).mean(), "accuracy": 100 * accuracy, "n_facts": len(agreement)}
-        return summarise(100 * agreement, "consistency").assign(shares).assign_coords(model=results.model.item())
+        found = summarise(100 * agreement, "consistency", bounds=(0, 100), is_score=True)
+        return found.assign(shares).assign_coords(model=results.model.item())
 
     return by_model(scores, consistency)
 

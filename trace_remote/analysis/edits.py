@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from trace_remote.analysis import margins
 from trace_remote.analysis.inputs import Results, dataset_of
-from trace_remote.analysis.intervals import by_model, interval, resampled_means
+from trace_remote.analysis.intervals import along, by_model, summarise
 from trace_remote.data.corpus.sources import read_corpus
 
 IDF_PARAGRAPHS = 20_000
 SCORES = ("S", "ES", "EM", "PS", "PM", "NS", "NM", "GE", "RS", "exact", "exact_paraphrase")
+_BOUNDS = dict.fromkeys(SCORES, (0.0, 100.0)) | dict.fromkeys(("EM", "PM", "NM"), (-100, 100)) | {"GE": (0, np.inf)}
 
 
 def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
@@ -51,15 +53,13 @@ def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
         overflowed, values = values.overflowed, values.drop_vars("overflowed")
         counts = values.count("prompt")
         counts["S"] = counts[["ES", "PS", "NS"]].to_dataarray().min()
-        means, resampled = values.mean("prompt"), values.map(resampled_means)
-        for averages in (means, resampled):
-            with np.errstate(divide="ignore"):
-                averages["S"] = 3 / (1 / averages.ES + 1 / averages.PS + 1 / averages.NS)
         found = {}
         for name in SCORES:
-            found[name] = means[name]
-            bounds = interval(resampled[name])
-            found |= {f"{name}_{end}": bound.where(counts[name] > 1) for end, bound in bounds.items()}
+            if name == "S":
+                score = along("prompt", name, margins.harmonic_mean, values.ES, values.PS, values.NS)
+            else:
+                score = summarise(values[name], name, bounds=_BOUNDS[name], is_score=True)
+            found |= {name: score[name], f"{name}_low": score.low, f"{name}_high": score.high}
             found[f"{name}_n"] = counts[name]
         found |= {"n_refused": results.refused.sum(), "n_overflowed": overflowed.sum()}
         found["worst_damage"] = results.damage.where(results.damage.notnull() | ~overflowed, np.inf).max()

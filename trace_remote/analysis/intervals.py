@@ -14,9 +14,7 @@ from trace_remote.analysis.copies import has_copies, without_copies
 from trace_remote.analysis.margins import UNBOUNDED, Bounds
 from trace_remote.errors import TraceError
 
-RESAMPLES = 1000
 _NOT_BY_FACT = ("prompt", "model", "n_layers", "metadata", "module", "layer", "head", "edge", "score")
-TAILS = (0.025, 0.975)
 
 
 def each_model(dataset: xr.Dataset) -> Iterator[xr.Dataset]:
@@ -56,35 +54,13 @@ def by_fact(function: Callable[[xr.Dataset], Any], dataset: xr.Dataset) -> Any:
     return found.assign_coords({name: label for name, label in labels.items() if set(label.dims) <= set(found.dims)})
 
 
-@functools.lru_cache(4)
-def resampling_weights(count: int) -> np.ndarray:
-    """(resample, value): how often each is drawn."""
-    return np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES).astype(float)
+def effect_bounds(score: str) -> Bounds:
+    """The bounds of a difference between two values of a score."""
+    return (-1, 1) if score == "probability" else UNBOUNDED
 
 
-def resampled_means(values: xr.DataArray, dim: str = "prompt") -> xr.DataArray:
-    """The mean over `dim` in each of a fixed set of resamples, ignoring NaN. Equal labels get equal resamples."""
-    values = values.sortby(dim).transpose(dim, ...)
-    count = values.sizes[dim]
-    draws = resampling_weights(count)
-    flat = values.values.reshape(count, -1).astype(float)
-    with np.errstate(invalid="ignore"):
-        means = (draws @ np.nan_to_num(flat)) / (draws @ ~np.isnan(flat))
-    return (
-        values.isel({dim: 0}, drop=True).expand_dims(resample=RESAMPLES).copy(data=means.reshape(-1, *values.shape[1:]))
-    )
-
-
-def interval(resampled: xr.DataArray) -> dict[str, xr.DataArray]:
-    """The central 95% of the resamples that have a value."""
-    ordered = np.sort(resampled.transpose("resample", ...).values, axis=0)  # NaN goes last
-    last = np.maximum(np.isfinite(ordered).sum(0, keepdims=True) - 1, 0)
-    like = resampled.isel(resample=0, drop=True)
-    low, high = (np.take_along_axis(ordered, np.rint(last * tail).astype(int), 0)[0] for tail in TAILS)
-    return {"low": like.copy(data=low), "high": like.copy(data=high)}
-
-
-def _along(dim: str, name: str, estimate: Callable[..., margins.Estimate], *arrays: xr.DataArray) -> xr.Dataset:
+def along(dim: str, name: str, estimate: Callable[..., margins.Estimate], *arrays: xr.DataArray) -> xr.Dataset:
+    """What a function of `margins` makes of the arrays over `dim`, as `name`, `low` and `high`."""
     found = xr.apply_ufunc(
         lambda *values: tuple(estimate(*np.broadcast_arrays(*values))),
         *(array.compute() for array in arrays),
@@ -109,7 +85,7 @@ def summarise(
 
     The interval stays within `bounds`. With `is_score`, it allows for facts at the bounds even if it has seen none.
     """
-    return _along(dim, name, functools.partial(margins.mean, level=level, bounds=bounds, is_score=is_score), values)
+    return along(dim, name, functools.partial(margins.mean, level=level, bounds=bounds, is_score=is_score), values)
 
 
 def summarise_ratio(
@@ -125,7 +101,7 @@ def summarise_ratio(
 
     The interval is infinite where the bottom can't be told from 0. The ratio and its interval are held to `bounds`.
     """
-    return _along(dim, name, functools.partial(margins.ratio, level=level, bounds=bounds), top, bottom)
+    return along(dim, name, functools.partial(margins.ratio, level=level, bounds=bounds), top, bottom)
 
 
 def summarise_ratio_difference(
@@ -149,7 +125,7 @@ def summarise_ratio_difference(
     arrays = xr.align(*first, *second, join="outer")
     in_first, in_second = xr.broadcast((arrays[0] + arrays[1]).notnull(), (arrays[2] + arrays[3]).notnull())
     counted = {"n_first": in_first, "n_second": in_second, "n_shared": in_first & in_second}
-    found = _along(dim, name, estimate, *arrays)
+    found = along(dim, name, estimate, *arrays)
     return found.assign({label: has.sum(dim).reset_coords(drop=True) for label, has in counted.items()})
 
 

@@ -10,53 +10,28 @@ import xarray as xr
 
 from trace_remote.analysis.early import effects_of
 from trace_remote.analysis.inputs import Results
-from trace_remote.analysis.intervals import TAILS, resampling_weights
+from trace_remote.analysis.intervals import summarise_ratio, summarise_ratio_difference
 from trace_remote.errors import TraceError
 
 FEWEST_FACTS = 5
-"""With fewer, a bootstrap interval means nothing."""
+"""With fewer, a share has no interval."""
+ENOUGH_SHARED = 20
+"""With so many facts in common, two models are compared on those alone, however many others they have."""
 ALIKE_POINTS = 20
 SMALLEST_EFFECT = 1e-4
 """Mean effects that add up to less are taken as none: a hundredth of a point of probability."""
 
 
-def _shares(effects: np.ndarray) -> np.ndarray:
-    """From (fact, module): attention's share of the mean effects, then that in each resample; NaN if none."""
-    weights = np.vstack([np.ones(len(effects)), resampling_weights(len(effects))])
-    sums = (weights @ effects).clip(min=0)
-    sums[sums.sum(1) < SMALLEST_EFFECT * len(effects)] = 0
-    with np.errstate(invalid="ignore"):
-        return 100 * sums[:, 0] / sums.sum(1)
+def _parts(effects: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
+    """Each fact's top and bottom of attention's share in percent. A module whose mean is negative is moved up to 0."""
+    effects = effects.astype(float).where(np.isfinite(effects).all("module"))
+    means = effects.sum("prompt") / effects.count("prompt").clip(min=1)
+    effects = (effects - means.clip(max=0)) * (means.clip(min=0).sum("module") >= SMALLEST_EFFECT)
+    return 100 * effects.sel(module="attn", drop=True), effects.sum("module", skipna=False)
 
 
-def _bounds(values: np.ndarray, widest: tuple[float, float], count: int) -> tuple[float, float, float, int]:
-    """A resample with no effect to share out could have any share, so it counts against both ends."""
-    ends = [np.quantile(np.nan_to_num(values[1:], nan=end), tail) for end, tail in zip(widest, TAILS, strict=True)]
-    low, high = ends if count >= FEWEST_FACTS else (np.nan, np.nan)
-    return values[0], low, high, count
-
-
-def _share(effects: np.ndarray) -> tuple[float, float, float, int]:
-    measured = effects[np.isfinite(effects).all(1)]
-    return _bounds(_shares(measured), (0, 100), len(measured)) if len(measured) else (np.nan, np.nan, np.nan, 0)
-
-
-def _difference(first: np.ndarray, second: np.ndarray) -> tuple[float, float, float, int]:
-    both = np.isfinite(first + second).all(1)
-    if not both.any():
-        return np.nan, np.nan, np.nan, 0
-    return _bounds(_shares(first[both]) - _shares(second[both]), (-100, 100), int(both.sum()))
-
-
-def _summary(function: Any, name: str, *effects: xr.DataArray) -> xr.Dataset:
-    found = xr.apply_ufunc(
-        function,
-        *(array.sortby("prompt") for array in effects),
-        input_core_dims=[["prompt", "module"]] * len(effects),
-        output_core_dims=[[]] * 4,
-        vectorize=True,
-    )
-    return xr.Dataset(dict(zip((name, "low", "high", "n_facts"), found, strict=True)))
+def _counted(summary: xr.Dataset, count: xr.DataArray) -> xr.Dataset:
+    return summary.assign(summary[["low", "high"]].where(count >= FEWEST_FACTS)).assign(n_facts=count)
 
 
 def _agreed(findings: np.ndarray, counts: np.ndarray) -> str:
@@ -103,14 +78,18 @@ def recall_shares(effects: xr.DataArray | Results, *, by_relation: bool = False)
     effects = effects_of(effects)
     if by_relation:
         return _by_relation(recall_shares, effects)
-    shares = _summary(_share, "attn_share", effects)
+    top, bottom = _parts(effects)
+    shares = _counted(summarise_ratio(top, bottom, "attn_share", bounds=(0, 100)), bottom.count("prompt"))
     finding = xr.where(shares.high < 50, "mlp", xr.where(shares.low > 50, "attn", "unclear"))
     shares = _with_verdict(shares.assign(mlp_share=100 - shares.attn_share), finding)
     return shares.assign_attrs(measures=effects.attrs.get("measures", []))
 
 
 def share_differences(effects: xr.DataArray | Results, *, by_relation: bool = False) -> xr.Dataset:
-    """How each pair of models differs in attention's share, on the facts that both have.
+    """How each pair of models differs in attention's share.
+
+    Two models are compared on the facts that both have, since different facts can themselves make a difference. That
+    takes 20 shared facts; or at least 5, if they are half or more of one model's. Otherwise each keeps all its facts.
 
     An experiment's `finding` is "alike" if the 95% interval lies within 20 points of 0. Otherwise it is "more" or
     "less" if the interval excludes 0, and else "unclear".
@@ -121,7 +100,8 @@ def share_differences(effects: xr.DataArray | Results, *, by_relation: bool = Fa
 
     Returns:
         A dataset by `pair` and experiment. `difference` is attention's share in the model `first` less that in the
-        model `second`. `low`, `high`, `n_facts`, `finding` and `verdict` are as in `recall_shares`.
+        model `second`. `low`, `high`, `n_facts`, `finding` and `verdict` are as in `recall_shares`. `paired` says
+        whether only the shared facts were used. If not, `n_facts` is the smaller of the two models' counts.
 
     Examples:
         >>> effects = tr.analysis.early_effects(store["severing"])
@@ -136,9 +116,13 @@ def share_differences(effects: xr.DataArray | Results, *, by_relation: bool = Fa
     if not pairs:
         raise TraceError("There is only one model here: study two or more to compare them.")
     first, second = (xr.DataArray(list(names), dims="pair") for names in zip(*pairs, strict=True))
-    found = _summary(
-        _difference, "difference", *(effects.sel(model=names).drop_vars("model") for names in (first, second))
-    )
+    sides = [effects.sel(model=names).drop_vars("model") for names in (first, second)]
+    in_first, in_second = (np.isfinite(side).all("module") for side in sides)
+    shared, fewer = in_first & in_second, np.minimum(in_first.sum("prompt"), in_second.sum("prompt"))
+    paired = shared.sum("prompt") >= (fewer / 2).clip(FEWEST_FACTS, ENOUGH_SHARED).clip(max=fewer).clip(min=1)
+    one, other = (_parts(side.where(shared | ~paired)) for side in sides)
+    found = summarise_ratio_difference(one, other, "difference", bounds=(0, 100))
+    found = _counted(found[["difference", "low", "high"]], np.minimum(found.n_first, found.n_second))
     finding = xr.where(found.low > 0, "more", xr.where(found.high < 0, "less", "unclear"))
     finding = xr.where((found.low > -ALIKE_POINTS) & (found.high < ALIKE_POINTS), "alike", finding)
-    return _with_verdict(found, finding).assign_coords(first=first, second=second)
+    return _with_verdict(found, finding).assign(paired=paired).assign_coords(first=first, second=second)

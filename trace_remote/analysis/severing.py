@@ -5,7 +5,7 @@ from __future__ import annotations
 import xarray as xr
 
 from trace_remote.analysis.inputs import Results, dataset_of, require_dims, settings_of
-from trace_remote.analysis.intervals import by_model, count_facts, interval, resampled_means, summarise
+from trace_remote.analysis.intervals import by_model, count_facts, effect_bounds, summarise, summarise_ratio
 from trace_remote.analysis.measure import measure_of
 from trace_remote.analysis.restoration import gini
 from trace_remote.errors import TraceError
@@ -32,7 +32,7 @@ def severed_aie(severing: Results) -> xr.Dataset:
     def average(results: xr.Dataset) -> xr.Dataset:
         both = [measure.effect(results, "unsevered").expand_dims(module=["none"]), measure.effect(results, "severed")]
         values = xr.concat(both, "module").rename(module="severed").drop_vars("metadata").compute()
-        return summarise(values, "aie").assign(n_facts=count_facts(values))
+        return summarise(values, "aie", bounds=effect_bounds(measure.score)).assign(n_facts=count_facts(values))
 
     return measure.label(by_model(average, severing))
 
@@ -50,7 +50,7 @@ def drop_rate(restoration: Results, severing: Results | None = None) -> xr.Datas
 
     Returns:
         A dataset with `drop_rate` by model, module and `severed`, and `peak_layer`. The 95% interval `low` to `high`
-        takes the peak as given.
+        takes the peak as given. It is infinite if the hidden state's AIE can't be told from 0.
 
     Examples:
         >>> tr.analysis.drop_rate(store).drop_rate.dims
@@ -94,20 +94,8 @@ def drop_rate(restoration: Results, severing: Results | None = None) -> xr.Datas
         severed = at_peak(
             measure.effect(results, "severed").where(pinned_all), measure.effect(results, "severed_alone")
         )
-        plain = plain.where(severed.notnull())  # so that both means are over the same facts
-        severed = severed.where(plain.notnull())
-        rate = _percent_lost(plain.mean("prompt"), severed.mean("prompt"))
-        bounds = interval(_percent_lost(resampled_means(plain), resampled_means(severed)))
-        return xr.Dataset(
-            {
-                "drop_rate": rate,
-                **{end: bound.where((plain.count("prompt") > 1) & rate.notnull()) for end, bound in bounds.items()},
-                "peak_layer": peak,
-            }
-        ).transpose("module", "severed")
+        found = summarise_ratio(100 * (plain - severed), plain, "drop_rate")
+        has_effect = plain.where(severed.notnull()).sum("prompt") > 0
+        return found.where(has_effect).assign(peak_layer=peak).transpose("module", "severed")
 
     return measure.label(by_model(rates, severing))
-
-
-def _percent_lost(plain: xr.DataArray, severed: xr.DataArray) -> xr.DataArray:
-    return 100 * (plain - severed) / plain.where(plain > 0)
