@@ -6,6 +6,7 @@ Each trial draws facts from a population with replacement. The truth is the valu
 """
 
 import argparse
+import itertools
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,7 @@ import xarray as xr
 
 import trace_remote as tr
 from trace_remote.analysis import margins
+from trace_remote.analysis.controls import PARTS, fact_controls
 from trace_remote.analysis.intervals import each_model
 
 COUNTS = (10, 20, 50, 100)
@@ -21,6 +23,10 @@ SIZE = 50_000
 
 def mean(facts, **options):
     return margins.mean(facts[0], **options)
+
+
+def ratio(facts):
+    return margins.ratio(*facts)
 
 
 def drop_rate(facts):
@@ -45,14 +51,23 @@ def share(facts):
     return [found[name].values.ravel() for name in ("attn_share", "low", "high")]
 
 
-def difference(facts, shared=1.0):
-    """Each model keeps half of the facts that are drawn, and has the share `shared` of those in common."""
+def _two_models(facts, shared):
+    """Each keeps half of the facts that are drawn, and has the share `shared` of those in common with the other."""
     count = facts.shape[-1] // 2
     start = round(count * (1 - shared))
     kept = np.full_like(facts, np.nan)
     kept[:2, :, :count], kept[2:, :, start : start + count] = facts[:2, :, :count], facts[2:, :, start : start + count]
-    found = tr.analysis.share_differences(_as_effects(kept))
+    return kept[..., : start + count]
+
+
+def share_difference(facts, shared):
+    found = tr.analysis.share_differences(_as_effects(_two_models(facts, shared)))
     return [found[name].values.ravel() for name in ("difference", "low", "high")]
+
+
+def ratio_difference(facts, shared):
+    kept = _two_models(facts, shared)
+    return margins.ratio_difference(kept[:2], kept[2:])
 
 
 class Case:
@@ -60,7 +75,7 @@ class Case:
 
     def __init__(self, estimate, *population):
         self.estimate, self.population = estimate, np.array(population, dtype=float)
-        self.draws = 2 if getattr(estimate, "func", None) is difference else 1
+        self.draws = 2 if len(population) == 4 else 1  # for two models
         whole = np.tile(self.population, self.draws)[:, None]
         self.truth = estimate(whole)[0].item()
 
@@ -121,46 +136,48 @@ def made_up():
     }
     for name, second in (("small", alike), ("large", unlike)):
         for facts, shared in (("the same", 1), ("some shared", 0.3), ("other", 0)):
-            estimate = partial(difference, shared=shared)
+            estimate = partial(share_difference, shared=shared)
             cases[f"Difference: {name}, {facts} facts"] = Case(estimate, attention, mlp, *second)
     faint = total * (noise(0.1) - 0.01)
-    cases["Difference: both near 0, the same facts"] = Case(partial(difference), faint, mlp, faint + total / 50, mlp)
+    paired = partial(share_difference, shared=1)
+    cases["Difference: both near 0, the same facts"] = Case(paired, faint, mlp, faint + total / 50, mlp)
     return cases
 
 
-def _cells(values):
-    """The facts' values in each cell that they all have, unless all are 0."""
-    rows = values.transpose(..., "prompt").values.reshape(-1, values.sizes["prompt"])
-    return [row for row in rows if np.isfinite(row).all() and row.any()]
+def _cells(estimate, *variables):
+    """A case for each cell that 20 facts or more have. One that is 0 for all facts would be too easy."""
+    aligned = xr.broadcast(*xr.align(*(variable.reset_coords(drop=True) for variable in variables)))
+    values = np.stack([variable.transpose(..., "prompt").values for variable in aligned], -2)
+    cells = (cell[:, np.isfinite(cell).all(0)] for cell in values.reshape(-1, *values.shape[-2:]))
+    cases = (Case(estimate, *cell) for cell in cells if cell.shape[1] >= 20 and cell.any(1).all())
+    return [case for case in cases if np.isfinite(case.truth)]
 
 
 def stored(store):
-    """Lists of cases by name, with a case for each cell of a model's results."""
-    cases, effect = {}, partial(mean, bounds=(-1, 1))
+    """Lists of cases by model and kind of interval."""
+    cases, parts = {}, {}
+    for results in each_model(store["controls"]):
+        name, facts = results.model.item(), fact_controls(results)
+        cases[f"{name}: controls"] = _cells(mean, facts.effect)
+        cases[f"{name}: single layers"] = _cells(mean, facts.single)
+        cases[f"{name}: share of the total"] = _cells(ratio, facts.effect, facts.total)
+        parts[name] = xr.concat([facts.effect.sel(part, drop=True) for part in PARTS.values()], "part"), facts.total
     for results in each_model(store["restoration"]):
-        cells = _cells(tr.analysis.role_effects(results))
-        cases[f"{results.model.item()}: AIE"] = [Case(effect, cell) for cell in cells]
+        cases[f"{results.model.item()}: AIE"] = _cells(mean, tr.analysis.role_effects(results))
     for results in each_model(store["severing"]):
         name, measure = results.model.item(), tr.analysis.measure_of(results)
-        severed, plain = xr.broadcast(measure.effect(results, "severed"), measure.effect(results, "unsevered"))
-        cases[f"{name}: severed AIE"] = [Case(effect, cell) for cell in _cells(severed)]
-        pairs = zip(_cells(plain.where(severed.any("prompt"))), _cells(severed), strict=False)
-        cases[f"{name}: drop rate"] = [Case(drop_rate, *pair) for pair in pairs if pair[0].mean() > 0.01]
-    effects = tr.analysis.early_effects({name: store[name] for name in ("restoration", "severing")})
-    by_model = {}
-    for name in effects.model.values:
-        own = [each.dropna("prompt").transpose("module", "prompt") for each in effects.sel(model=name)]
-        by_model[name] = [each.values for each in own if each.size]
-        cases[f"{name}: share"] = [Case(share, *each) for each in by_model[name]]
-    cases["Differences of shares"] = [
-        Case(partial(difference, shared=shared), *both.values.reshape(4, -1))
-        for second in range(1, effects.sizes["model"])
-        for each in effects.isel(model=[second - 1, second]).transpose("experiment", "model", "module", "prompt")
-        if (both := each.dropna("prompt")).sizes["prompt"] >= 20
-        for shared in (0, 1)
-    ]
-    defined = {name: [case for case in found if np.isfinite(case.truth)] for name, found in cases.items()}
-    return {name: found for name, found in defined.items() if found}
+        severed, plain = measure.effect(results, "severed"), measure.effect(results, "unsevered")
+        cases[f"{name}: severed AIE"] = _cells(mean, severed)
+        cases[f"{name}: drop rate"] = _cells(drop_rate, plain.where(plain.mean("prompt") > 0.01), severed)
+    early = tr.analysis.early_effects({name: store[name] for name in ("restoration", "severing")})
+    modules = {name: list(early.sel(model=name).transpose("module", ...)) for name in early.model.values}
+    cases |= {f"{name}: attention's share": _cells(share, *both) for name, both in modules.items()}
+    for kind, estimate, sides in (("attention's share", share_difference, modules), ("parts", ratio_difference, parts)):
+        for facts, shared in (("the same", 1), ("other", 0)):
+            pairs = itertools.pairwise(sides.values())
+            found = [_cells(partial(estimate, shared=shared), *first, *second) for first, second in pairs]
+            cases[f"Differences in {kind}, {facts} facts"] = list(itertools.chain(*found))
+    return {name: found for name, found in sorted(cases.items()) if found}
 
 
 def _print_row(*cells):
@@ -169,7 +186,7 @@ def _print_row(*cells):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--store", help="a store with a restoration and a severing, whose facts are the populations")
+    parser.add_argument("--store", help="a study's store, whose facts are the populations")
     parser.add_argument("--trials", type=int, default=4000)
     args = parser.parse_args()
     if args.store:
