@@ -1,5 +1,8 @@
 """What the benchmarks share: the baseline from the tests, a clock, a count of arithmetic, and synthetic facts."""
 
+import itertools
+import json
+import string
 import sys
 import time
 from pathlib import Path
@@ -7,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch.overrides import TorchFunctionMode
 
 import trace_remote as tr
+from trace_remote.data import bundled
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import edit_oracle  # noqa: F401 (for the benchmarks)
@@ -82,6 +86,22 @@ def word_tokenizer():
     backend = Tokenizer(models.WordLevel({f"w{index}": index for index in range(1000)}, unk_token="w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+def text_tokenizer(size):
+    """Takes any text, and splits the bundled ones about as a real tokenizer does. Made-up words fill the vocabulary."""
+    texts = [fact.text for fact in tr.read_facts("builtin")] + bundled.noise_subjects() + bundled.neutral_text()
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    backend.train_from_iterator([*texts, bundled.EDITS.read_text(encoding="utf-8")], trainer)
+    described = json.loads(backend.to_str())
+    vocabulary = described["model"]["vocab"]
+    words = ("Ġq" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
+    while len(vocabulary) < size:
+        vocabulary.setdefault(next(words), len(vocabulary))
+    described["model"]["ignore_merges"] = True  # so that each of those is read back as one token
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(described)))
 
 
 def word_facts(count, length=10):

@@ -14,6 +14,13 @@ CPU_WORKING_BYTES = 2**30
 """On a CPU more memory buys no speed."""
 
 
+def free_gpu_bytes(gpu: torch.device) -> float:
+    """What this process may still take there."""
+    free, total = torch.cuda.mem_get_info(gpu)
+    allowed = min(free + torch.cuda.memory_reserved(gpu), total * torch.cuda.get_per_process_memory_fraction(gpu))
+    return allowed - torch.cuda.memory_allocated(gpu)
+
+
 def fit_budget(
     layout: Layout, free_bytes: float, large_passes: bool, halvings: int = 0, sandboxed: bool = False
 ) -> Budget:
@@ -38,6 +45,7 @@ def fit_budget(
         "base": int(min(base, most_recorded)) >> halvings,
         "block": int(min(block, most)) >> halvings,
         "head": (int(min(head, most_scored)) >> halvings) + 1,
+        "moment_bytes": int(free_bytes * 0.6) >> halvings,
         "row": 128 if large_passes or sandboxed else 32,
         "narrow_below": 0.85 if sandboxed else 0.97,
         "narrow_attention": not (large_passes or sandboxed),

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
+from trace_remote.backends.budget import free_gpu_bytes
 from trace_remote.data.bundled import BUILTIN, noise_subjects
 from trace_remote.data.readers.reading import read_facts
 from trace_remote.editing.texts import model_cache, own_text
@@ -87,7 +88,7 @@ class Statistics:
             with self._model.changed(None):
                 moments = self._model.compute(second_moments, self._texts, missing)
             for site, moment in zip(missing, moments, strict=True):
-                if not moment.isfinite().all():
+                if not moment.diagonal().isfinite().all():  # no other entry is larger
                     raise TraceError(f"{self._model.name} overflowed in its keys: use bfloat16 or float32.")
                 with replacing(self._file(site)) as scratch:
                     scratch.write_bytes(safetensors.torch.save({"moment": moment}))
@@ -108,20 +109,30 @@ class Statistics:
         if memo.get("factor", (None,))[0] != which:
             memo.pop("factor", None)
             memo["factor"] = (which, self._factor(site, guard))
-        half = torch.linalg.solve_triangular(memo["factor"][1], keys.double().T, upper=False)
-        return torch.linalg.solve_triangular(memo["factor"][1].T, half, upper=True).T
+        factor = memo["factor"][1]
+        half = torch.linalg.solve_triangular(factor, keys.to(factor).T, upper=False)
+        return torch.linalg.solve_triangular(factor.T, half, upper=True).T.to(keys.device)
 
     def _factor(self, site: Site, guard: float) -> torch.Tensor:
-        moment = self.moment(site).double()
+        matrix, moment = projection_path(self._model.layout, site), self.moment(site)
+        device = _solving_device(self._model.projections()[matrix], 2 * moment.nbytes)
+        moment = moment.to(device).double()
         if guard:
-            moment.add_(self.factual.moment(site), alpha=guard)
+            moment.add_(self.factual.moment(site).to(device), alpha=guard)
         diagonal = moment.diagonal()
         diagonal += RIDGE * diagonal[diagonal > 0].median() + 1e-6 * diagonal
-        factor, failed = torch.linalg.cholesky_ex(moment)
+        # In the order of LAPACK, which is the transpose's, it is factorised in place.
+        factor, failed = moment.T, moment.new_zeros((), dtype=torch.int32)
+        torch.linalg.cholesky_ex(factor, out=(factor, failed))
         if failed:
-            matrix = projection_path(self._model.layout, site)
             raise TraceError(f"The keys of {matrix} are too alike to solve for: collect statistics from more tokens.")
         return factor
+
+
+def _solving_device(matrix: torch.nn.Module, factor_bytes: int) -> torch.device:
+    """The matrix's GPU, if a factor there leaves the edit's passes at least as much room again; else the CPU."""
+    device = next(matrix.parameters()).device
+    return device if device.type == "cuda" and free_gpu_bytes(device) > 2 * factor_bytes else torch.device("cpu")
 
 
 class _FactualPrompts(Statistics):

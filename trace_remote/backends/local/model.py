@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import torch
 
-from trace_remote.backends.budget import CPU_WORKING_BYTES, fit_budget
+from trace_remote.backends.budget import CPU_WORKING_BYTES, fit_budget, free_gpu_bytes
 from trace_remote.backends.jobs import batches, work
 from trace_remote.backends.local.attachment import Attachment
 from trace_remote.backends.local.cpu.allocator import Heap
@@ -219,12 +219,13 @@ class LocalModel(Model):
 
     def budget(self) -> Budget:
         """Pass sizes for the memory that is free now."""
-        offloaded = any(parameter.is_meta for parameter in self.hf.parameters())
         if gpus := self._gpus():
-            free = min(_free_gpu_bytes(gpu) for gpu in gpus)
-        else:
-            free = min(CPU_WORKING_BYTES, psutil.virtual_memory().available // 2)
-        return fit_budget(self.layout, free, offloaded or bool(gpus), self._halvings)
+            return fit_budget(self.layout, min(free_gpu_bytes(gpu) for gpu in gpus), True, self._halvings)
+        offloaded = any(parameter.is_meta for parameter in self.hf.parameters())
+        free = min(CPU_WORKING_BYTES, psutil.virtual_memory().available // 2)
+        budget = fit_budget(self.layout, free, offloaded, self._halvings)
+        del budget["moment_bytes"]  # they all end up in this same memory, so more passes would save none
+        return budget
 
     def scratch(self) -> dict[Any, Any]:
         return {} if self.edits else self.memo.setdefault("scratch", {})
@@ -253,9 +254,3 @@ class LocalModel(Model):
             with kernels.applied():
                 log_p = self._observer.log_p(self._observer.ids).flatten().tolist()
         return kernels if self.witness.agrees_with(log_p) else Kernels(self._attachment)
-
-
-def _free_gpu_bytes(gpu: torch.device) -> float:
-    free, total = torch.cuda.mem_get_info(gpu)
-    allowed = min(free + torch.cuda.memory_reserved(gpu), total * torch.cuda.get_per_process_memory_fraction(gpu))
-    return allowed - torch.cuda.memory_allocated(gpu)

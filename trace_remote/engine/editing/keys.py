@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 
 from trace_remote.engine.changes import projection_path
+from trace_remote.engine.matrices import matrix_shape
+from trace_remote.engine.portions import portions
 from trace_remote.engine.sites import module_at, tensor_of
 from trace_remote.engine.text.scoring import batches_by_length, padded
 from trace_remote.engine.tracing import apply_change, apply_changes, run_trace, skip_above
@@ -69,25 +71,45 @@ def _read(model: Any, layout: Any, site: Site, tokens: torch.Tensor) -> Reading:
 def second_moments(
     model: Any, layout: Layout, budget: Budget, texts: list[list[int]], sites: list[Site]
 ) -> list[torch.Tensor]:
-    """For each site, in their order: the mean of k k^T over every token of the texts. Memory stays flat."""
-    sums: dict[Site, torch.Tensor] = {}
+    """For each site, in their order: the mean of k k^T over every token of the texts. Memory stays flat.
+
+    If the budget has no room for all the sites, the texts are run again for the rest.
+    """
+    tokens = min(budget["block"], budget["base"])
+    widths = [matrix_shape(module_at(model, projection_path(layout, site))._module)[1] for site in sites]
+    sizes = [4 * width * (width + tokens) for width in widths]
+    room = budget.get("moment_bytes", sum(sizes))
     with torch.no_grad():
-        for batch in batches_by_length([len(text) for text in texts], min(budget["block"], budget["base"])):
-            is_text = padded([[1] * len(texts[index]) for index in batch]).flatten().nonzero()[:, 0]
-            ids = padded([texts[index] for index in batch])
-            found = run_trace(model, layout, _all_keys, sites, is_text, input_ids=ids)
-            for site, keys in zip(sites, found, strict=True):
-                columns = keys.float().T.contiguous()
-                if site not in sums:
-                    sums[site] = columns.new_zeros(len(columns), len(columns))
-                # The matrix is symmetric, so only the strips up to its diagonal are multiplied.
-                stop = 0
-                for strip in columns.chunk(STRIPS):
-                    start, stop = stop, stop + len(strip)
-                    sums[site][start:stop, :stop] += torch.nn.functional.linear(strip, columns[:stop])
+        return [mean for cut in portions(sizes, room) for mean in _moments(model, layout, tokens, texts, sites[cut])]
+
+
+def _moments(model: Any, layout: Layout, tokens: int, texts: list[list[int]], sites: list[Site]) -> list[torch.Tensor]:
+    sums: dict[Site, torch.Tensor] = {}
+    for batch in batches_by_length([len(text) for text in texts], tokens):
+        is_text = padded([[1] * len(texts[index]) for index in batch]).flatten().nonzero()[:, 0]
+        ids = padded([texts[index] for index in batch])
+        found = run_trace(model, layout, _all_keys, sites, is_text, input_ids=ids)
+        for site in sites:
+            columns = found.pop(0).T.contiguous().float()
+            if site not in sums:
+                sums[site] = columns.new_zeros(len(columns), len(columns))
+            # The matrix is symmetric, so only the strips up to its diagonal are multiplied.
+            for strip in _strips(len(columns)):
+                sums[site][strip, : strip.stop] += torch.nn.functional.linear(columns[strip], columns[: strip.stop])
     count = sum(len(text) for text in texts)
-    lower = (sums.pop(site).cpu().tril_() / count for site in sites)
-    return [half + half.tril(-1).T for half in lower]
+    return [_mirrored(sums.pop(site).tril_().div_(count)).cpu() for site in sites]
+
+
+def _strips(width: int) -> list[slice]:
+    step = -(-width // STRIPS)
+    return [slice(start, start + step) for start in range(0, width, step)]
+
+
+def _mirrored(lower: torch.Tensor) -> torch.Tensor:
+    """Fill the upper triangle from the lower, in place: a whole copy might not fit."""
+    for strip in _strips(len(lower)):
+        lower[: strip.stop, strip] += lower[strip, : strip.stop].tril(strip.start - 1).T
+    return lower
 
 
 def _all_keys(model: Any, layout: Layout, sites: list[Site], tokens: torch.Tensor) -> list[torch.Tensor]:

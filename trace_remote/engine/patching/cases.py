@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -39,6 +39,8 @@ class Budget(TypedDict):
     """See `run_packed`."""
     narrow_attention: bool
     """Whether attention's products are narrowed too, for which base runs keep up to three more states a layer."""
+    moment_bytes: NotRequired[int]
+    """For the second moments that are summed at once, with their keys. Without it there is no limit."""
 
 
 def run_job(model: Any, layout: Layout, budget: Budget, strategy: Strategy, cases: list[Case]) -> list[Answer]:
