@@ -144,6 +144,9 @@ def test_groups_take_turns_with_the_same_facts_first():
     assert [fact.subject for fact in facts[::2]] == [fact.subject for fact in facts[1::2]]
     relations = [fact.relation for fact in first(30, "relation", "builtin")]
     assert sorted(map(relations.count, set(relations))) == [10, 10, 10]
+    rows = [row | {"part": index % 4} for index, row in enumerate(ROWS)]
+    facts = inputs.read(Namespace(command="study", facts=rows, by="part", n=10), tr.read_facts)
+    assert [FACTS.index(fact) % 4 for fact in facts] == [0, 1] * 6 + [2] * 6 + [3] * 6
 
 
 def test_the_command_compares_groups(tmp_path, monkeypatch, capsys):

@@ -29,13 +29,15 @@ def in_turns(facts: list[tr.Fact], groups: dict[tr.Fact, list[str]], column: str
         raise tr.TraceError(f"-n counts the facts of all groups together: --by needs -n {2 * FEWEST} or more.")
     taken = usable[: MOST if n is None else min(MOST, max(2, n // ENOUGH))]
     if len(taken) < len(usable):
-        remedy = f"; -n {ENOUGH * min(MOST, len(usable))} would take more" if len(taken) < MOST else ""
+        remedy = "; a larger -n takes more groups" if len(taken) < MOST else ""
         console.say(f"Facts are taken from the {len(taken)} largest of {len(members):,} groups first{remedy}.")
     # Facts that several groups have in their own words come first, and in one order, so that they can be paired.
     held = Counter(pair for label in taken for pair in dict.fromkeys(map(_about, members[label])))
     places = {pair: place for place, (pair, _) in enumerate(held.most_common())}
     queues = (sorted(members[label], key=lambda fact: places[_about(fact)]) for label in taken)
-    turns = {fact: turn for turn, fact in enumerate(chain.from_iterable(zip_longest(*queues)))}
+    # If those run out, one more group is better than a fact or two from each of many.
+    ordered = chain(*zip_longest(*queues), *(members[label] for label in usable[len(taken) :]))
+    turns = {fact: turn for turn, fact in enumerate(dict.fromkeys(ordered))}
     return sorted(facts, key=lambda fact: turns.get(fact, float("inf")))
 
 
