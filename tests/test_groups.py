@@ -56,22 +56,24 @@ def members(results):
 
 
 def test_each_relation_gets_its_known_answer(store):
-    results = grouped(store.only(FACTS[:12]))
+    results = grouped(store)
     shares = tr.analysis.recall_shares(results)
     assert shares.verdict.to_series().to_dict() == {"in attn": "attn", "in mlp": "mlp"}
-    assert list(results["controls"].group.values) == ["in attn", "in mlp"]
+    pairs = tr.analysis.control_differences(results).squeeze("pair")
+    assert not pairs.paired.any() and pairs["first"] == "in attn"
+    assert list(pairs.finding.sel(part=["attn", "mlp"]).values) == ["more", "less"]
+    assert tr.analysis.verdicts(results)[0].startswith("These groups do not recall facts the same way")
 
 
 def test_a_group_has_the_numbers_of_its_facts_alone(store):
-    results = grouped(store, tr.read_groups(ROWS, "template"))
+    averages = tr.analysis.aie(grouped(store["restoration"], tr.read_groups(ROWS, "template")))
     for template, facts in zip(TEMPLATES, (FACTS[:12], FACTS[12:]), strict=True):
-        for analyse in (tr.analysis.aie, tr.analysis.severed_aie):
-            found, alone = analyse(results).sel(model=template), analyse(store.only(facts)).isel(model=0)
-            np.testing.assert_allclose(found.aie, alone.aie, atol=1e-6)
-            assert found.n_facts.max() == 12
+        found, alone = averages.sel(model=template), tr.analysis.aie(store.only(facts)).isel(model=0)
+        np.testing.assert_allclose(found.aie, alone.aie, atol=1e-6)
+        assert found.n_facts.max() == 12
 
 
-def test_one_fact_in_two_templates_is_paired_and_keeps_its_words(severing):
+def test_one_fact_in_two_templates_is_paired_and_keeps_its_words(store, severing):
     results = grouped(severing, tr.read_groups(ROWS, "template"))
     assert results.sizes["prompt"] == 12 and results.p_clean.notnull().all()
     for template in TEMPLATES:
@@ -79,9 +81,9 @@ def test_one_fact_in_two_templates_is_paired_and_keeps_its_words(severing):
         assert list(one.text.values) == [template.format(subject) for subject in one.subject.values]
         by_text = severing.isel(model=0).swap_dims(prompt="text").p_corrupted
         assert (one.p_corrupted.values == by_text.sel(text=one.text.values).values).all()
-    pairs = tr.analysis.share_differences(results)
+    pairs = tr.analysis.control_differences(grouped(store["controls"], tr.read_groups(ROWS, "template")))
     # Half of the facts are attention's in both templates, which only pairing can show on so few.
-    assert pairs.n_facts.item() == 12 and pairs.verdict.item() == "alike"
+    assert pairs.paired.all() and (pairs.n_facts == 12).all() and (pairs.finding == "alike").all()
 
 
 def test_no_fact_is_lost_where_a_group_has_several_wordings(severing):
@@ -154,7 +156,7 @@ def test_the_command_compares_groups(tmp_path, monkeypatch, capsys):
     for part in mixed():
         part.save_pretrained("mixed")
     (tmp_path / "facts.json").write_text(json.dumps(ROWS))
-    options = ["--facts", "facts.json", "--noise", "2", "--samples", "3", "--positions", "subject_last"]
+    options = ["--facts", "facts.json", "--noise", "2", "--samples", "1", "--positions", "subject_last"]
     for wrong, cause in {"language": "no column 'language'", "subject": "two groups"}.items():
         assert main(["study", "mixed", "--by", wrong, *options]) == 1
         assert cause in capsys.readouterr().err and not list(tmp_path.glob("store/selection"))

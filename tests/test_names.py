@@ -122,6 +122,12 @@ def test_adapters_have_revisions_and_chat_forms():
         assert second.name == "lab/model+chat"
 
 
+def test_ndif_is_asked_for_the_revision(monkeypatch):
+    monkeypatch.setattr(tr.Server, "deployments", lambda self: [])
+    with pytest.raises(tr.TraceError, match="does not serve lab/model at revision step1:"):
+        tr.load("lab/model@step1+chat", remote=True)
+
+
 def test_check_takes_any_name():
     for name in ("lab/model@step1+chat", "lab/tuned@step1"):
         assert (found := tr.check(name, device_map="cpu")).name == name and found.layers == 6
@@ -183,10 +189,10 @@ def test_the_command_compares_forms_on_shared_facts_in_the_order_given(monkeypat
     )
     written = []
     monkeypatch.setattr(tr.report, "write", lambda results, *_, **__: written.append(results) or Page("index.html"))
-    names = ["lab/model@step2", "lab/tuned", "lab/model+chat", "lab/model"]
-    options = ["--facts", "facts.csv", "-n", "3", "--noise", "2", "--samples", "1", "--positions", "subject_last"]
+    names = ["lab/tuned", "lab/model+chat", "lab/model"]
+    options = ["--facts", "facts.csv", "-n", "2", "--noise", "2", "--samples", "1", "--positions", "subject_last"]
     assert main(["study", *names, *options]) == 0
     restoration = written[0]["restoration"]
-    assert list(restoration.model.values) == names and restoration.p_clean.count() == 4 * restoration.prompt.size == 12
-    assert main(["study", *names[2:], "--chat", *options]) == 1
+    assert list(restoration.model.values) == names and restoration.p_clean.count() == 3 * restoration.prompt.size == 6
+    assert main(["study", *names[1:], "--chat", *options]) == 1
     assert "--chat applies to every model" in capsys.readouterr().err

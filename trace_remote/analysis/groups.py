@@ -50,7 +50,8 @@ def grouped(
     Returns:
         A dataset, if one was given, and otherwise a dict of datasets by experiment. Along `model` stand the groups,
         the largest first; with several models their labels are like "gpt2: capital". The coordinates `group` and
-        `model_name` hold the two parts. The attribute `left_out` has the warnings' text.
+        `model_name` hold the two parts. The attribute `left_out` has the warnings' text, and `grouped_by` has `by`
+        if that is a name.
 
     Raises:
         TraceError: If fewer than two groups are left.
@@ -79,6 +80,7 @@ def grouped(
         log.warning("%s", note)
     prompts = _prompt_labels(facts, groups, {group for _, group in cells}, studied)
     are_several = len({model for found in measured for model in found}) > 1
+    name_of_by = by if isinstance(by, str) else ""
     regrouped = {}
     for name, dataset in datasets.items():
         parts = []
@@ -90,7 +92,7 @@ def grouped(
                 relations = [facts[stands_for[fact]].relation for fact in dataset.prompt.values[list(rows.values())]]
                 parts.append(_part(dataset, model, group, rows, relations, are_several))
         if parts:
-            regrouped[name] = _joined(parts, dataset).assign_attrs(left_out=" ".join(notes))
+            regrouped[name] = _joined(parts, dataset).assign_attrs(left_out=" ".join(notes), grouped_by=name_of_by)
     return regrouped[next(iter(datasets))] if isinstance(results, xr.Dataset) else regrouped
 
 

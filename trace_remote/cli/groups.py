@@ -6,11 +6,9 @@ from collections import Counter, defaultdict
 from itertools import chain, zip_longest
 
 import trace_remote as tr
+from trace_remote.analysis.controls import ENOUGH_FACTS
 from trace_remote.analysis.groups import FEWEST, MOST
 from trace_remote.cli import console
-
-ENOUGH = 10
-"""The facts that a group should get."""
 
 
 def in_turns(facts: list[tr.Fact], groups: dict[tr.Fact, list[str]], column: str, n: int | None) -> list[tr.Fact]:
@@ -27,7 +25,7 @@ def in_turns(facts: list[tr.Fact], groups: dict[tr.Fact, list[str]], column: str
         )
     if n is not None and n < 2 * FEWEST:
         raise tr.TraceError(f"-n counts the facts of all groups together: --by needs -n {2 * FEWEST} or more.")
-    taken = usable[: MOST if n is None else min(MOST, max(2, n // ENOUGH))]
+    taken = usable[: MOST if n is None else min(MOST, max(2, n // ENOUGH_FACTS))]
     if len(taken) < len(usable):
         remedy = "; a larger -n takes more groups" if len(taken) < MOST else ""
         console.say(f"Facts are taken from the {len(taken)} largest of {len(members):,} groups first{remedy}.")

@@ -66,4 +66,5 @@ def compared(args: Namespace, results: tr.Store) -> Any:
     """What the report sets side by side: models, or with --by groups of facts."""
     if "by" not in args:
         return results
-    return tr.analysis.grouped(results, _groups(args) if "facts" in args else args.by)
+    datasets = tr.analysis.grouped(results, _groups(args) if "facts" in args else args.by)
+    return {name: dataset.assign_attrs(grouped_by=args.by) for name, dataset in datasets.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 
 from trace_remote.store.run import Run
@@ -23,9 +23,13 @@ def labels_of(runs: Iterable[Run]) -> dict[Run, str]:
 def _told_apart(runs: list[Run]) -> dict[Run, str]:
     """Only if the labels can say all that differs in the model. Otherwise the user has to choose among the runs."""
     as_stored = {run: run.model for run in runs}
-    has_rivals = max(Counter(run.experiment for run in runs).values()) > 1
-    plain = [run for run in runs if "chat" not in run.settings]  # a chat template decides on `bos` itself
-    if not has_rivals or _differ(plain, "bos") or any(_differ(runs, name) for name in _OTHER_CHOICES):
+    experiments = {run.experiment for run in runs}
+    if len(experiments) == len(runs) or any(_differ(runs, name) for name in _OTHER_CHOICES):
+        return as_stored
+    # A chat form has its own `bos` and `lead_in`. Only some experiments record the second.
+    plain = [run for run in runs if "chat" not in run.settings]
+    alike = ([run for run in plain if run.experiment == experiment] for experiment in experiments)
+    if _differ(plain, "bos") or any(_differ(rivals, "lead_in") for rivals in alike):
         return as_stored
     commits = _commits(runs) if _differ(runs, "weights") else {}
     if "" in commits.values() or len(set(commits.values())) < len(commits):
