@@ -61,7 +61,7 @@ def test_each_relation_gets_its_known_answer(store):
     assert shares.verdict.to_series().to_dict() == {"in attn": "attn", "in mlp": "mlp"}
     pairs = tr.analysis.control_differences(results).squeeze("pair")
     assert not pairs.paired.any() and pairs["first"] == "in attn"
-    assert list(pairs.finding.sel(part=["attn", "mlp"]).values) == ["more", "less"]
+    assert list(pairs.finding.values) == ["alike", "more", "less"]  # first block, attention, MLPs
     assert tr.analysis.verdicts(results)[0].startswith("These groups do not recall facts the same way")
 
 

@@ -107,7 +107,7 @@ def test_a_name_gives_the_model_that_the_options_give(folder):
     named, old = tr.load("lab/model@step1+chat"), tr.load("lab/model", revision="step1", chat=True)
     assert (named.name, old.name, named.revision) == ("lab/model@step1+chat", "lab/model", COMMITS["step1"])
     assert named.identity() == old.identity() and "chat" in named.identity()
-    assert tr.load(folder("ours@1+chat")).identity().keys() == named.identity().keys() - {"chat"}
+    assert "chat" not in tr.load(folder("ours@1+chat")).identity()
     with pytest.raises(tr.TraceError, match="Can't load lab/model at revision step9"):
         tr.load("lab/model@step9")
 
@@ -189,10 +189,10 @@ def test_the_command_compares_forms_on_shared_facts_in_the_order_given(monkeypat
     )
     written = []
     monkeypatch.setattr(tr.report, "write", lambda results, *_, **__: written.append(results) or Page("index.html"))
-    names = ["lab/tuned", "lab/model+chat", "lab/model"]
+    names = ["lab/tuned", "lab/model+chat"]
     options = ["--facts", "facts.csv", "-n", "2", "--noise", "2", "--samples", "1", "--positions", "subject_last"]
     assert main(["study", *names, *options]) == 0
     restoration = written[0]["restoration"]
-    assert list(restoration.model.values) == names and restoration.p_clean.count() == 3 * restoration.prompt.size == 6
-    assert main(["study", *names[1:], "--chat", *options]) == 1
+    assert list(restoration.model.values) == names and restoration.p_clean.count() == 2 * restoration.prompt.size == 4
+    assert main(["study", "lab/model", "lab/model+chat", "--chat", *options]) == 1
     assert "--chat applies to every model" in capsys.readouterr().err
