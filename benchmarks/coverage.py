@@ -7,6 +7,7 @@ Each trial draws facts from a population with replacement. The truth is the valu
 
 import argparse
 import itertools
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -180,6 +181,19 @@ def stored(store):
     return {name: found for name, found in sorted(cases.items()) if found}
 
 
+def _pooled(cases):
+    """The cases of all the models by kind, and the mean effects by how much of their variance one fact holds."""
+    rows = defaultdict(list)
+    for case in cases:
+        rows[f"All: {getattr(case.estimate, 'func', case.estimate).__name__}"].append(case)
+        if case.estimate is mean:
+            squares = (case.population[0] - case.truth) ** 2
+            held = squares.max() / squares.sum()
+            part = "under a quarter" if held < 0.25 else "a quarter to half" if held < 0.5 else "half or more"
+            rows[f"All: mean, one fact holds {part}"].append(case)
+    return dict(sorted(rows.items()))
+
+
 def _print_row(*cells):
     print("| " + " | ".join(cells) + " |", flush=True)
 
@@ -196,8 +210,13 @@ def main():
     _print_row("Population", *(f"{count} facts" for count in COUNTS))
     _print_row(*["---"] * (1 + len(COUNTS)))
     if args.store:
-        for name, cases in stored(tr.open_store(args.store)).items():
-            found = [100 * np.array([case.trials(count, args.trials)[0] for case in cases]) for count in COUNTS]
+        rows = stored(tr.open_store(args.store))
+        covered = {
+            case: [100 * case.trials(count, args.trials)[0] for count in COUNTS]
+            for case in itertools.chain(*rows.values())
+        }
+        for name, cases in (rows | _pooled(covered)).items():
+            found = np.transpose([covered[case] for case in cases])
             _print_row(name, *(f"{of.mean():.0f}, {of.min():.0f}, {(of >= 90).sum()} of {len(of)}" for of in found))
     else:
         for name, case in made_up().items():
