@@ -8,6 +8,7 @@ from trace_remote.analysis.edits import edit_scores
 from trace_remote.analysis.groups import grouped
 from trace_remote.analysis.measure import is_measured, measure_of
 from trace_remote.analysis.objects import fact_rates, objects_rate
+from trace_remote.analysis.peaks import peaks
 from trace_remote.analysis.precision import margin_of_error
 from trace_remote.analysis.recall import recall_shares, share_differences
 from trace_remote.analysis.restoration import ROLES, aie, effects, gini, role_effects, weakly_corrupted
@@ -36,6 +37,7 @@ __all__ = [
     "margin_of_error",
     "measure_of",
     "objects_rate",
+    "peaks",
     "recall_shares",
     "robustness",
     "role_effects",

@@ -6,15 +6,17 @@ from collections.abc import Mapping
 
 import xarray as xr
 
+from trace_remote.analysis.coverage import by_model_with_coverage
+from trace_remote.analysis.doubts import summarise_with_doubts
 from trace_remote.analysis.inputs import Results, dataset_of, is_result
-from trace_remote.analysis.intervals import by_model, count_facts, summarise
+from trace_remote.analysis.intervals import count_facts
 from trace_remote.analysis.measure import measure_of
 from trace_remote.errors import TraceError
 
 
 def _summary(name: str, values: xr.DataArray) -> xr.Dataset:
     values = values.drop_vars("metadata").compute()
-    return summarise(values, name).assign(n_facts=count_facts(values, "edge"))
+    return summarise_with_doubts(values, name).assign(n_facts=count_facts(values, "edge"))
 
 
 def head_effects(heads: Results) -> xr.Dataset:
@@ -28,6 +30,8 @@ def head_effects(heads: Results) -> xr.Dataset:
 
     Returns:
         A dataset with `effect` and its 95% interval `low` to `high`, by model, layer and head; and `n_facts`.
+        `without_largest` is the effect without the one fact that adds most to it. A cell patches the head of that
+        number in a `window` of layers, from the coordinate `first_layer` to `last_layer`.
 
     Examples:
         >>> tr.analysis.head_effects(store["head_knockout"]).effect.shape
@@ -39,10 +43,14 @@ def head_effects(heads: Results) -> xr.Dataset:
         )
     heads = dataset_of(heads, "head_restoration", "head_knockout")
     if is_result(heads, "head_knockout"):
-        zeroed = by_model(lambda results: _summary("effect", results.p_clean - results.p_head_zeroed), heads)
+        zeroed = by_model_with_coverage(
+            lambda results: _summary("effect", results.p_clean - results.p_head_zeroed), heads, "head_window"
+        )
         return zeroed.assign_attrs(experiment="zeroing")
     measure = measure_of(heads)
-    patched = by_model(lambda results: _summary("effect", measure.effect(results, of="head_")), heads)
+    patched = by_model_with_coverage(
+        lambda results: _summary("effect", measure.effect(results, of="head_")), heads, "head_window"
+    )
     return measure.label(patched).assign_attrs(experiment=measure.patching)
 
 
@@ -55,6 +63,8 @@ def edge_effects(edge_knockout: Results) -> xr.Dataset:
     Returns:
         A dataset with the mean relative `change`, in percent, and its 95% interval `low` to `high`, by model, edge and
         layer. `n_facts` is by edge, since a prompt that is all subject has no other tokens to cut.
+        `without_largest` is the change without the one fact that adds most to it. An edge is cut in a `window` of
+        layers, from the coordinate `first_layer` to `last_layer`.
 
     Examples:
         >>> tr.analysis.edge_effects(store).edge.values.tolist()
@@ -64,4 +74,4 @@ def edge_effects(edge_knockout: Results) -> xr.Dataset:
     def average(results: xr.Dataset) -> xr.Dataset:
         return _summary("change", 100 * (results.p_edge_cut / results.p_clean.where(results.p_clean > 0) - 1))
 
-    return by_model(average, dataset_of(edge_knockout, "edge_knockout"))
+    return by_model_with_coverage(average, dataset_of(edge_knockout, "edge_knockout"), "edge_window")

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from trace_remote.analysis.coverage import by_model_with_coverage
 from trace_remote.analysis.inputs import Results, dataset_of, holds
 from trace_remote.analysis.intervals import by_model, summarise
 from trace_remote.analysis.words import ENCODER, content_words, embed, token_word
@@ -44,7 +45,8 @@ def objects_rate(
     Returns:
         A dataset with `objects_rate`, its 95% interval `low` to `high`, and `exact_rate`, which counts only identical
         words, by model, module and first blocked layer. `objects_rate_clean` and `exact_rate_clean` are the rates with
-        nothing blocked. `n_subjects` and `n_missing` count the subjects.
+        nothing blocked. `n_subjects` and `n_missing` count the subjects, and `n_facts` the facts that were rated. A
+        cell blocks a `window` of layers, from the coordinate `first_layer` to `last_layer`.
 
     Examples:
         >>> tr.analysis.objects_rate(store).n_missing.item()
@@ -61,10 +63,11 @@ def objects_rate(
         )
         covered = by_subject.exact_rate_clean.count()
         counts = {"n_subjects": covered, "n_missing": by_subject.sizes["subject"] - covered}
+        counts["n_facts"] = results.exact_rate_clean.count()
         averages = summarise(by_subject.objects_rate, "objects_rate", "subject")
         return averages.assign(by_subject.drop_vars("objects_rate").mean("subject")).assign(counts)
 
-    return by_model(average, by_fact).assign_attrs(by_fact.attrs)
+    return by_model_with_coverage(average, by_fact, "span").assign_attrs(by_fact.attrs)
 
 
 def fact_rates(

@@ -8,8 +8,10 @@ from typing import cast
 import numpy as np
 import xarray as xr
 
+from trace_remote.analysis.coverage import at_layer, by_model_with_coverage
+from trace_remote.analysis.doubts import summarise_with_doubts
 from trace_remote.analysis.inputs import CORRUPTED, Results, dataset_of, holds, require_dims
-from trace_remote.analysis.intervals import by_fact, by_model, count_facts, summarise
+from trace_remote.analysis.intervals import by_fact, by_model, count_facts
 from trace_remote.analysis.measure import measure_of
 from trace_remote.errors import TraceError
 
@@ -164,7 +166,8 @@ def aie(restoration: Results, *, effect: str = "indirect") -> xr.Dataset:
 
     Returns:
         A dataset with `aie` and its 95% interval `low` to `high`, by model, module, token role and layer. `n_facts`
-        counts the facts that have a value for each role.
+        counts the facts that have a value for each role. `without_largest` is the AIE without the one fact that adds
+        most to it. A cell restores a `window` of layers, from the coordinate `first_layer` to `last_layer`.
 
     Examples:
         >>> tr.analysis.aie(store).aie.sel(module="mlp", role="subject_last").shape
@@ -174,9 +177,9 @@ def aie(restoration: Results, *, effect: str = "indirect") -> xr.Dataset:
 
     def average(results: xr.Dataset) -> xr.Dataset:
         values = _role_effects(results, effect)
-        return summarise(values, "aie").assign(n_facts=count_facts(values, "role"))
+        return summarise_with_doubts(values, "aie").assign(n_facts=count_facts(values, "role"))
 
-    return measure_of(restoration).label(by_model(average, restoration))
+    return measure_of(restoration).label(by_model_with_coverage(average, restoration, "window"))
 
 
 def gini(restoration: Results | xr.DataArray) -> xr.Dataset:
@@ -191,7 +194,8 @@ def gini(restoration: Results | xr.DataArray) -> xr.Dataset:
             dimension.
 
     Returns:
-        A dataset with `gini` by model, module and `scaling`, and `peak_layer`, where the AIE is largest.
+        A dataset with `gini` by model, module and `scaling`, and `peak_layer`, where the AIE is largest. From a
+        restoration, it also has `n_facts`, and the `window` of that peak, from `first_layer` to `last_layer`.
 
     Examples:
         >>> import xarray as xr
@@ -203,34 +207,46 @@ def gini(restoration: Results | xr.DataArray) -> xr.Dataset:
             raise TraceError(
                 "This needs a profile over layers: pass a restoration, or an array with a layer dimension."
             )
-        profile = restoration.compute()
+        profile, counts = restoration.compute(), {}
     else:
         averages = cast(xr.Dataset, restoration) if holds(restoration, "aie", "role") else aie(restoration)
         require_dims(averages, "layer", "role")
         if "subject_last" not in averages.role:
             raise TraceError("This needs the role subject_last: keep it in the selection.")
-        profile = averages.aie.sel(role="subject_last", drop=True)
-    minmax, positive, peak = xr.apply_ufunc(
-        _concentration,
-        profile,
-        profile.layer,
-        input_core_dims=[["layer"]] * 2,
-        output_core_dims=[[]] * 3,
-        vectorize=True,
+        at_subject = averages.sel(role="subject_last", drop=True)
+        profile, counts = at_subject.aie, {name: at_subject[name] for name in ("n_facts",) if name in at_subject}
+    minmax, positive = xr.apply_ufunc(
+        _concentration, profile, input_core_dims=[["layer"]], output_core_dims=[[], []], vectorize=True
     )
     scores = xr.concat([minmax, positive], "scaling").assign_coords(scaling=["minmax", "positive"])
-    return xr.Dataset({"gini": scores.transpose(..., "scaling"), "peak_layer": peak})
+    peak = peak_layer(profile)
+    ends = {name: at_layer(profile[name], peak) for name in ("first_layer", "last_layer") if name in profile.coords}
+    return xr.Dataset({"gini": scores.transpose(..., "scaling"), "peak_layer": peak, **counts}, ends)
 
 
-def _concentration(profile: np.ndarray, layers: np.ndarray) -> tuple[float, float, float]:
-    layers, profile = layers[~np.isnan(profile)], profile[~np.isnan(profile)].astype(float)
+def peak_layer(profile: xr.DataArray) -> xr.DataArray:
+    """Where each profile is highest: the middle one of layers that tie, and NaN if it has no value."""
+
+    def middle(values: np.ndarray, layers: np.ndarray) -> float:
+        tied = layers[_is_highest(values)]
+        return float(tied[(len(tied) - 1) // 2]) if len(tied) else np.nan
+
+    return xr.apply_ufunc(middle, profile, profile.layer, input_core_dims=[["layer"]] * 2, vectorize=True)
+
+
+def _is_highest(profile: np.ndarray) -> np.ndarray:
+    """Windows that cover the same layers tie, up to float32 rounding."""
+    values = profile[~np.isnan(profile)].astype(float)
+    return profile >= values.max(initial=-np.inf) - 1e-6 * abs(values).max(initial=0)
+
+
+def _concentration(profile: np.ndarray) -> tuple[float, float]:
+    profile = profile[~np.isnan(profile)].astype(float)
     if not len(profile):
-        return np.nan, np.nan, np.nan
-    # Windows that cover the same layers tie, up to float32 rounding.
-    tied = layers[profile >= profile.max() - 1e-6 * abs(profile).max()]
-    stretched = np.zeros_like(profile) if len(tied) == len(profile) else profile - profile.min()
+        return np.nan, np.nan
+    stretched = np.zeros_like(profile) if _is_highest(profile).all() else profile - profile.min()
 
     def score(a: np.ndarray) -> float:
         return float(abs(a[:, None] - a).sum() / (2 * len(a) * a.sum())) if a.any() else 0.0
 
-    return score(stretched), score(profile.clip(min=0)), float(tied[(len(tied) - 1) // 2])
+    return score(stretched), score(profile.clip(min=0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
@@ -9,6 +10,7 @@ from rich.text import Text
 
 import trace_remote as tr
 from trace_remote.cli.console import duration, out, say
+from trace_remote.layer_names import layers_named, window_described
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 SHADES = " ·░▒▓█"
+HOLDS_LAYER_0 = "^"
 COLOURS = {"hidden": "magenta", "attn": "dark_orange", "mlp": "dodger_blue2"}
 
 
@@ -52,26 +55,40 @@ def show_trace(results: xr.Dataset) -> None:
         for position, token in enumerate(fact.tokens.values)
     ]
     layers = fact.sizes["layer"]
-    cell = max(1, min(3, (out.width - max(map(len, labels)) - 2) // layers))
+    cell = max(1, min(3, (out.width - max(map(len, [*labels, "layer"])) - 2) // layers))
     every = 1 if cell == 3 else 5
+    covered = tr.analysis.aie(results).isel(model=0)
     for module, colour in COLOURS.items():
-        values = effect.sel(module=module).values
-        scale = float(abs(values).max()) or 1.0
-        position, layer = divmod(int(values.argmax()), layers)
+        values, own = effect.sel(module=module).values, covered.sel(module=module)
+        sizes = abs(effect.sel(module=module)).fillna(0).values
+        position, layer = divmod(int(sizes.argmax()), layers)
         grid = Table.grid(padding=(0, 1))
         grid.add_column(justify="right", no_wrap=True)
         grid.add_column(no_wrap=True, overflow="crop")
         for label, row in zip(labels, values, strict=True):
-            levels = [round(value / scale * (len(SHADES) - 1)) for value in row]
-            cells = [(SHADES[level] * cell, colour) if level >= 0 else ("-" * cell, "red") for level in levels]
-            grid.add_row(Text(label), Text.assemble(*cells))
+            grid.add_row(
+                Text(label), Text.assemble(*(_shade(value / (sizes.max() or 1), cell, colour) for value in row))
+            )
+        grid.add_row("", Text(HOLDS_LAYER_0 * cell * int((own.first_layer == 0).sum()), style="green"))
         grid.add_row("layer", "".join(str(tick).ljust(every * cell) for tick in range(0, layers, every)), style="dim")
-        out.print(
-            f"\n{module}: up to {values.max():+.3g}, at {labels[position].strip()!r} in layer {layer}", style="bold"
-        )
+        strongest = f"{measure.scale * values[position, layer]:+.3g} {measure.unit}"
+        where = f"{labels[position].strip()!r} in {layers_named(own.first_layer[layer], own.last_layer[layer])}"
+        out.print(f"\n{module}: strongest {strongest}, at {where}", style="bold", soft_wrap=True)
+        out.print(f"Each cell covers {window_described(int(own.window))}.", style="dim")
         out.print(grid)
     kind = f": {measure.axis_label.lower()}" if measure.unit == "nats" else ": fall in p(object)" * (measure.sign < 0)
-    out.print(f"\nIndirect effect{kind}, from none to each map's largest: {SHADES[1:]}  (- is negative)", style="dim")
+    signs = "- is negative" + ", ? was not measured" * bool(effect.isnull().any())
+    out.print(f"\nIndirect effect{kind}, from none to each map's largest: {SHADES[1:]}  ({signs})", style="dim")
+    out.print(
+        f"{HOLDS_LAYER_0} is under the cells that cover layer 0, and so have the first block's effect.", style="dim"
+    )
+
+
+def _shade(share: float, width: int, colour: str) -> tuple[str, str]:
+    if math.isnan(share):
+        return "?" * width, "dim"
+    level = round(share * (len(SHADES) - 1))
+    return (SHADES[level] * width, colour) if level >= 0 else ("-" * width, "red")
 
 
 def show_runs(store: tr.Store) -> None:

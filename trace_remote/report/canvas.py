@@ -25,6 +25,7 @@ _STYLE: Any = {
     **dict.fromkeys(("axes.titlesize", "figure.titlesize"), FONT_SIZE + 0.5),
     **dict.fromkeys(("axes.linewidth", "xtick.major.width", "ytick.major.width"), 0.6),
     "axes.titlepad": 3,
+    "hatch.linewidth": 0.4,
     "lines.linewidth": 1.1,
 }
 _LINE = 0.14  # of the title, in inches
@@ -45,17 +46,30 @@ class Canvas:
     panels: list[Axes]
     is_new: bool
 
-    def legend(self) -> None:
-        """Of the first panel. A caller's figure gets nothing outside the axes that were lent."""
-        handles, labels = self.panels[0].get_legend_handles_labels()
-        if not self.is_new:
-            self.panels[0].legend(frameon=False)
+    def legend(self, *, is_filled: bool = False) -> None:
+        """Of all that the panels have labelled. On a caller's figure it belongs to the first of the lent axes.
+
+        Args:
+            is_filled: The panels have no room for it, as heat maps don't.
+        """
+        labelled = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in self.panels)
+        handles = {label: handle for pairs in labelled for handle, label in pairs}
+        if not handles:
             return
-        place = "outside lower center" if self.figure.get_layout_engine() else "lower center"
-        fit = {"ncols": 4, "handlelength": 1.6, "columnspacing": 0.8, "handletextpad": 0.4, "borderpad": 0}
-        if self.figure.get_figwidth() == COLUMN and sum(map(len, labels)) > 45:
-            fit["ncols"] = 2
-        self.figure.legend(handles, labels, loc=place, frameon=False, **fit)  # type: ignore[call-overload]
+        fit: dict[str, Any] = {"frameon": False}
+        if not self.is_new:
+            fit |= {"loc": "lower left", "bbox_to_anchor": (0, 1.12), "fontsize": "small"} if is_filled else {}
+            self.panels[0].legend(handles.values(), handles.keys(), **fit)
+            return
+        widths = [0.3 + 0.054 * len(label) for label in handles]
+        fitting = (
+            count
+            for count in range(len(widths), 0, -1)
+            if sum(map(max, np.array_split(widths, count))) <= self.figure.get_figwidth()
+        )
+        fit |= {"handlelength": 1.6, "columnspacing": 0.8, "handletextpad": 0.4, "borderpad": 0, "labelspacing": 0.3}
+        fit["loc"] = "outside lower center" if self.figure.get_layout_engine() else "lower center"
+        self.figure.legend(handles.values(), handles.keys(), ncols=next(fitting, 1), **fit)
 
 
 def lent_axes(ax: Ax, count: int) -> list[Axes]:

@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from trace_remote.analysis.coverage import coverage
 from trace_remote.analysis.intervals import each_model
 from trace_remote.analysis.measure import is_measured, measure_of
+from trace_remote.layer_names import window_described
+from trace_remote.report.tables import NAMES
 
 MOST_VALUES = 4_000_000
 """Over all models. Each takes under three bytes of the page."""
@@ -34,8 +37,22 @@ def explorer_data(restoration: xr.Dataset) -> dict[str, Any]:
         )
         facts = sorted((_fact(*row) for row in zip(*arrays, strict=True)), key=lambda fact: fact["text"])
         described = {"name": results.model.item(), "layers": layers, "count": results.sizes["prompt"]}
-        models.append(described | {"modules": list(results.module.values), "facts": facts})
+        models.append(described | {"modules": _modules(shown), "facts": facts})
     return {"models": models, **{name: getattr(measure, name) for name in ("quantity", "unit", "scale", "sign")}}
+
+
+def _modules(results: xr.Dataset) -> list[dict[str, Any]]:
+    """Each module's name, its window in words, and the first and last layer of each of its cells."""
+    covered = xr.Dataset(coverage(results, "window")).astype(int)
+    return [
+        {
+            "name": NAMES[name],
+            "window": window_described(int(covered.window.sel(module=name))),
+            "first": covered.first_layer.sel(module=name).values.tolist(),
+            "last": covered.last_layer.sel(module=name).values.tolist(),
+        }
+        for name in results.module.values
+    ]
 
 
 def _fact(

@@ -4,30 +4,33 @@ from __future__ import annotations
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from trace_remote.analysis.inputs import Results, dataset_of, settings_of
+from trace_remote.analysis.coverage import coverage
+from trace_remote.analysis.inputs import Results, dataset_of
 from trace_remote.analysis.intervals import each_model
 from trace_remote.analysis.measure import Measure, measure_of
 from trace_remote.errors import TraceError
+from trace_remote.layer_names import layers_named, window_named
 from trace_remote.report import inputs, marks
 from trace_remote.report.canvas import COLUMN, PAGE, TALLEST, Ax, Canvas, canvas
 from trace_remote.report.explorer import readable
-from trace_remote.report.marks import COLOURS, ROLE_NAMES
+from trace_remote.report.heat_maps import colour_bar, heat_map, mark_doubts, role_counts
+from trace_remote.report.marks import COLOURS, ROLE_NAMES, counted
 from trace_remote.report.tables import NAMES, SCORE_NAMES, drop_rate_rows
-from trace_remote.windows import window_size
 
 ROW = 0.15  # of a heat map, in inches
-MOST_TOKEN_LABELS = int((TALLEST - 1.6) / ROW)
+MOST_TOKEN_LABELS = int((TALLEST - 1.9) / ROW)
 
 
-def _module_maps(sheet: Canvas, effects: xr.DataArray, rows: list[str], measure: Measure, window: str = "") -> None:
+def _module_maps(sheet: Canvas, effects: xr.DataArray, rows: list[str], measure: Measure) -> None:
     for axes, module in zip(sheet.panels, effects.module.values, strict=True):
         values = measure.scale * effects.sel(module=module)
-        bar = marks.colour_bar(marks.heat_map(axes, values), values, ax=axes, location="bottom", aspect=25, pad=0.04)
+        bar = colour_bar(heat_map(axes, values), values, ax=axes, location="bottom", aspect=25, pad=0.04)
         bar.set_xlabel(measure.axis_label)
         axes.set_title(NAMES[module])
-        marks.label_layers(axes, "Layer" if module == "hidden" else window or f"Centre of the {measure.patched} layers")
+        marks.label_layers(axes, f"Layer L\n{measure.patched.capitalize()}: {window_named(int(values.window))}")
         marks.label_rows(axes, rows, shown=axes is sheet.panels[0])
 
 
@@ -50,7 +53,8 @@ def fact_maps(restoration: Results, *, ax: Ax = None) -> Figure:
         raise TraceError("This shows one fact that the model was run on: choose it with .isel(prompt=...).")
     fact = inputs.one_fact(facts)
     measure, layers = measure_of(fact), int(fact.n_layers)
-    effects = measure.effect(fact).isel(layer=fact.layer.values < layers).dropna("position", how="all")
+    effects = measure.effect(fact).assign_coords(coverage(fact, "window"))
+    effects = effects.isel(layer=fact.layer.values < layers).dropna("position", how="all")
     tokens = readable(list(fact.tokens.values), fact.text.item())
     every = -(-effects.sizes["position"] // MOST_TOKEN_LABELS)
     rows = [
@@ -65,15 +69,17 @@ def fact_maps(restoration: Results, *, ax: Ax = None) -> Figure:
         f"{fact.model.item()}: {fact.text.item()[-120:]} → {fact.object.item()}\n{measure.quantity} is {clean:.3g} "
         f"clean, and {corrupted:.3g} with {how}"
     )
-    size = window_size(settings_of(fact).get("window", 1), layers)
-    window = "Layer" if size == 1 else f"Centre of {size} {measure.patched} layers"
-    with canvas(ax, title, (PAGE, 1.05 + ROW * max(2, len(rows) / every)), effects.sizes["module"]) as sheet:
-        _module_maps(sheet, effects, rows, measure, window)
+    with canvas(ax, title, (PAGE, 1.35 + ROW * max(2, len(rows) / every)), effects.sizes["module"]) as sheet:
+        _module_maps(sheet, effects, rows, measure)
+        sheet.legend(is_filled=True)
     return sheet.figure
 
 
 def restoration_maps(aie: Results, *, ax: Ax = None) -> Figure:
     """Heat maps of one model's AIE: token roles by layers, for each module.
+
+    A cross marks a cell that rests on one fact, a dot one whose interval includes zero, and a green frame those that
+    cover layer 0. Each role has its number of facts, with a dagger if they are fewer than 10.
 
     Args:
         aie: What `analysis.aie` returns, or a restoration or a store to take it from. Choose one model with
@@ -90,10 +96,15 @@ def restoration_maps(aie: Results, *, ax: Ax = None) -> Figure:
     measure, count = measure_of(aie), aie.sizes["module"]
     title = (
         f"{aie.model.item()}: average indirect effect of {measure.patching} a state{marks.corrupted_by(measure)}, "
-        f"{int(aie.n_facts.max())} facts"
+        f"{counted(aie.n_facts.max())}"
     )
-    with canvas(ax, title, (PAGE if count > 1 else COLUMN, 1.05 + ROW * max(2, aie.sizes["role"])), count) as sheet:
-        _module_maps(sheet, aie.aie, [ROLE_NAMES[role] for role in aie.role.values], measure)
+    size = (PAGE if count > 1 else COLUMN, (1.35 if count > 1 else 1.5) + ROW * max(2, aie.sizes["role"]))
+    with canvas(ax, title, size, count) as sheet:
+        roles = zip(aie.role.values, role_counts(sheet.panels[-1], aie.n_facts), strict=True)
+        _module_maps(sheet, aie.aie, [f"{ROLE_NAMES[role]} (n={facts})" for role, facts in roles], measure)
+        for axes, module in zip(sheet.panels, aie.module.values, strict=True):
+            mark_doubts(axes.images[-1], measure.scale * aie.sel(module=module), "aie")
+        sheet.legend(is_filled=True)
     return sheet.figure
 
 
@@ -115,7 +126,7 @@ def severing_bars(severed: Results, *, ax: Ax = None) -> Figure:
     measure = measure_of(severed)
     title = (
         f"{severed.model.item()}: {measure.patching} the last subject token with a module severed"
-        f"{marks.corrupted_by(measure)}, {int(severed.n_facts)} facts"
+        f"{marks.corrupted_by(measure)}, {counted(severed.n_facts)}"
     )
     with canvas(ax, title, (COLUMN if severed.sizes["layer"] <= 16 else PAGE, 2.2)) as sheet:
         (axes,) = sheet.panels
@@ -125,7 +136,7 @@ def severing_bars(severed: Results, *, ax: Ax = None) -> Figure:
             axes.vlines(x, bars.low, bars.high, color="black", linewidth=0.5, alpha=0.6)
         axes.axhline(0, color="black", linewidth=0.6)
         axes.margins(x=0.01)
-        marks.label_layers(axes, f"Layer of the {measure.patched} hidden state", measure.axis_label)
+        marks.label_layers(axes, f"The one layer whose hidden state is {measure.patched}", measure.axis_label)
         sheet.legend()
     return sheet.figure
 
@@ -145,7 +156,8 @@ def objects_rate_curves(rates: Results, *, ax: Ax = None) -> Figure:
         >>> tr.report.objects_rate_curves(store).savefig("knockout.pdf")
     """
     rates = inputs.OBJECTS_RATE.of_one(rates)
-    title = f"{rates.model.item()}: objects rate under knockout, {int(rates.n_subjects)} subjects"
+    title = f"{rates.model.item()}: objects rate under knockout, {counted(rates.n_subjects, 'subject')}"
+    blocked = f"Layer L. Blocked: {window_named(int(rates.window), is_centred=False)}"
     with canvas(ax, title, (PAGE, 2.1), 2) as sheet:
         similar, exact = sheet.panels
         for axes, clean in ((similar, rates.objects_rate_clean), (exact, rates.exact_rate_clean)):
@@ -158,13 +170,14 @@ def objects_rate_curves(rates: Results, *, ax: Ax = None) -> Figure:
             exact.plot(rates.layer, curve.exact_rate, marker=marker, markersize=2.5, color=colour)
         for axes, label in ((similar, "Objects rate"), (exact, "Exact match")):
             axes.set_ylim(bottom=0)
-            marks.label_layers(axes, "First blocked layer", f"{label} (%)")
+            marks.shade_first_block(axes, rates)
+            marks.label_layers(axes, blocked, f"{label} (%)")
         sheet.legend()
     return sheet.figure
 
 
 def gini_bars(gini: Results, *, ax: Ax = None) -> Figure:
-    """Bars of every model's Gini coefficients, each labelled with its peak layer.
+    """Bars of every model's Gini coefficients, each labelled with the layers that its peak covers.
 
     Args:
         gini: What `analysis.gini` returns, or a restoration or a store to take it from.
@@ -180,18 +193,31 @@ def gini_bars(gini: Results, *, ax: Ax = None) -> Figure:
     if not {"attn", "mlp"} <= set(gini.module.values) or gini.sizes["scaling"] < 2:
         raise TraceError("This shows attn and mlp under both scalings: keep them all in the selection.")
     names, rows = marks.short_names(gini.model.values, 32), np.arange(gini.sizes["model"])
+    if "n_facts" in gini:  # a profile of the user's own has none
+        names = [f"{name}\n{counted(count)}" for name, count in zip(names, gini.n_facts.fillna(0).values, strict=True)]
     title = f"Concentration of the AIE over layers, at the last subject token{marks.measured_as(measure_of(gini))}"
     titles = {"minmax": "Scaled to [0, 1], as in the paper's code", "positive": "Negative values clipped"}
     with canvas(ax, title, (PAGE, 0.9 + marks.row_height(names, 0.32) * len(rows)), 2) as sheet:
         for axes, scaling in zip(sheet.panels, titles, strict=True):
             for offset, module in ((-0.2, "attn"), (0.2, "mlp")):
                 shown = gini.sel(module=module, scaling=scaling)
-                bars = axes.barh(rows + offset, shown.gini, 0.38, color=COLOURS[module], label=NAMES[module])
-                axes.bar_label(bars, [f"peak {layer:.0f}" for layer in shown.peak_layer.values], padding=3)
-            axes.set(title=titles[scaling], xlabel="Gini coefficient", xlim=(0, 1.15))
+                axes.barh(rows + offset, shown.gini, 0.38, color=COLOURS[module], label=NAMES[module])
+                for row, cell in zip(rows + offset, (shown.isel(model=row) for row in rows), strict=True):
+                    _label_peak(axes, row, cell)
+            axes.set(title=titles[scaling], xlabel="Gini coefficient", xlim=(0, 1.6), xticks=[0, 0.25, 0.5, 0.75, 1])
+            axes.spines["bottom"].set_bounds(0, 1)
             marks.label_rows(axes, names, shown=scaling == "minmax")
         sheet.legend()
     return sheet.figure
+
+
+def _label_peak(axes: Axes, row: float, cell: xr.Dataset) -> None:
+    if cell.gini.isnull():
+        marks.note_missing(axes, 0, [row])
+        return
+    style = {"color": marks.FIRST_BLOCK, "fontweight": "bold"} if cell.first_layer == 0 else {}
+    text = f"peak: {layers_named(cell.first_layer, cell.last_layer)}"
+    axes.annotate(text, (float(cell.gini), row), xytext=(3, 0), textcoords="offset points", va="center").set(**style)
 
 
 def edit_score_bars(scores: Results, *, ax: Ax = None) -> Figure:
@@ -216,6 +242,7 @@ def edit_score_bars(scores: Results, *, ax: Ax = None) -> Figure:
         for axes, name in zip(sheet.panels, ("S", "ES", "PS", "NS", "exact"), strict=True):
             axes.barh(rows, scores[name], 0.6, color=colours)
             axes.hlines(rows, scores[f"{name}_low"], scores[f"{name}_high"], color="black", linewidth=1)
+            marks.note_missing(axes, 0, rows[scores[name].isnull().values])
             axes.set(title=SCORE_NAMES[name].replace(", ", "\n"), xlim=(0, 101))
             marks.label_rows(axes, names, shown=name == "S")
     return sheet.figure
@@ -235,14 +262,16 @@ def drop_rate_table(rates: Results, *, ax: Ax = None) -> Figure:
         >>> tr.report.drop_rate_table(store).savefig("drop-rate.pdf")
     """
     rates = inputs.DROP_RATE.of_all(rates)
-    rows, names = drop_rate_rows(rates), marks.short_names(rates.model.values, 38)
+    rows, names = drop_rate_rows(rates), marks.short_names(rates.model.values, 30)
     for index, row in enumerate(rows[1:]):
         row[0] = names[index // rates.sizes["module"]]
+    columns = zip(*rows, strict=True)
     title = f"Drop rate, with 95% intervals{marks.measured_as(measure_of(rates))}"
     with canvas(ax, title, (PAGE, 0.2 + (marks.row_height(names, 0.2) - 0.02) * len(rows))) as sheet:
         (axes,) = sheet.panels
         axes.set_axis_off()
-        table = axes.table(rows, cellLoc="left", colWidths=[0.33, 0.1, 0.11, 0.22, 0.24], loc="center", edges="open")
+        widths = np.array([max(len(line) for cell in cells for line in cell.split("\n")) + 3 for cells in columns])
+        table = axes.table(rows, cellLoc="left", colWidths=list(widths / widths.sum()), loc="center", edges="open")
         table.auto_set_font_size(False)
         for (at, _), cell in table.get_celld().items():
             cell.set(height=1 / len(rows), linewidth=0.5)

@@ -24,18 +24,19 @@ class Gallery:
         while name.lower() in self.names:
             name += "_"
         self.names.add(name.lower())
-        png = self.folder / f"{name}.png"
+        png, pdf = self.folder / f"{name}.png", self.folder / f"{name}.pdf"
         with replacing(png) as scratch:  # not in place, where it may be another user's
             figure.savefig(scratch, format="png")
         figure.set_layout_engine("none")  # it has been fitted once
-        # Publishers refuse Type 3 fonts.
-        with matplotlib.rc_context({"pdf.fonttype": 42}), replacing(self.folder / f"{name}.pdf") as scratch:
-            figure.savefig(scratch, format="pdf")
+        # Publishers refuse Type 3 fonts. Without a date, the same results give the same file.
+        with matplotlib.rc_context({"pdf.fonttype": 42}), replacing(pdf) as scratch:
+            figure.savefig(scratch, format="pdf", metadata={"CreationDate": None})
         return {
             "name": name,
             "title": figure.get_suptitle(),
             "inches": f"{figure.get_figwidth():g}",
             "png": base64.b64encode(png.read_bytes()).decode(),
+            "pdf": base64.b64encode(pdf.read_bytes()).decode(),
         }
 
     def add_each(self, kind: str, draw: Callable[[xr.Dataset], Figure], result: xr.Dataset) -> list[dict[str, str]]:

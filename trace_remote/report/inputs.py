@@ -9,6 +9,7 @@ from typing import Any
 import xarray as xr
 
 from trace_remote import analysis
+from trace_remote.analysis.coverage import COVERAGE
 from trace_remote.analysis.inputs import described, holds, require_dims
 from trace_remote.errors import TraceError
 
@@ -77,17 +78,24 @@ def _varied_shares(given: Any) -> xr.Dataset:
 
 
 _BOUNDS = ("low", "high")
-AIE = Drawn(analysis.aie, "aie(restoration)", ("aie", "n_facts"), ("module", "role", "layer"))
-GINI = Drawn(analysis.gini, "gini(restoration)", ("gini", "peak_layer"), ("module", "scaling"))
+_OF_A_MAP = ("n_facts", "without_largest", *_BOUNDS, *COVERAGE)
+AIE = Drawn(analysis.aie, "aie(restoration)", ("aie", *_OF_A_MAP), ("module", "role", "layer"))
+GINI = Drawn(analysis.gini, "gini(restoration)", ("gini", "peak_layer", *COVERAGE), ("module", "scaling"))
 SEVERED = Drawn(analysis.severed_aie, "severed_aie(severing)", ("aie", "n_facts", *_BOUNDS), ("severed", "layer"))
 DROP_RATE = Drawn(
-    analysis.drop_rate, "drop_rate(restoration, severing)", ("drop_rate", "peak_layer", *_BOUNDS), ("module", "severed")
+    analysis.drop_rate,
+    "drop_rate(restoration, severing)",
+    ("drop_rate", "peak_layer", *_BOUNDS, *COVERAGE),
+    ("module", "severed"),
 )
 OBJECTS_RATE = Drawn(
-    analysis.objects_rate, "objects_rate(knockout, corpus)", ("objects_rate", "n_subjects"), ("module", "layer")
+    analysis.objects_rate,
+    "objects_rate(knockout, corpus)",
+    ("objects_rate", "n_subjects", *COVERAGE),
+    ("module", "layer"),
 )
-HEADS = Drawn(analysis.head_effects, "head_effects(heads)", ("effect", "n_facts", *_BOUNDS), ("layer", "head"))
-EDGES = Drawn(analysis.edge_effects, "edge_effects(edges)", ("change", "n_facts", *_BOUNDS), ("edge", "layer"))
+HEADS = Drawn(analysis.head_effects, "head_effects(heads)", ("effect", *_OF_A_MAP), ("layer", "head"))
+EDGES = Drawn(analysis.edge_effects, "edge_effects(edges)", ("change", *_OF_A_MAP), ("edge", "layer"))
 EDIT_SCORES = Drawn(analysis.edit_scores, "edit_scores(evaluation)", ("S", "S_low", "n_requests"))
 CONSISTENCY = Drawn(analysis.consistency_scores, "consistency_scores(consistency)", ("consistency", "unanimous"))
 SHARES = Drawn(

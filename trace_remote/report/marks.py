@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
 from trace_remote.analysis.measure import Measure
 
 COLOURS = {"none": "#8a8a8a", "attn": "#d55e00", "mlp": "#0072b2"}  # Okabe and Ito's, for colour-blind readers
+FIRST_BLOCK = "#009e73"
+HOLDS_LAYER_0 = "Covers layer 0"
 ROLE_NAMES = {
     "before_subject": "Before the subject",
     "subject_first": "First subject token",
@@ -24,6 +25,8 @@ ROLE_NAMES = {
     "further": "Further tokens",
     "last": "Last token",
 }
+
+EDGE_NAMES = {"subject": "To the subject", "others": "To the other tokens", "itself": "To itself"}
 
 
 def short_names(models: Iterable[str], width: int) -> list[str]:
@@ -65,17 +68,22 @@ def band(axes: Axes, x: Any, curve: xr.Dataset, variable: str, colour: str, **li
     axes.fill_between(x, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
 
 
-def heat_map(axes: Axes, values: xr.DataArray, scale: xr.DataArray | None = None, **options: Any) -> AxesImage:
-    """Layers run across. Purple is positive and orange negative, up to the largest value in `scale`."""
-    limit = float(abs(values if scale is None else scale).fillna(0).max()) or 1
-    cells = values.transpose(..., "layer").values
-    axes.spines[:].set_visible(True)
-    return axes.imshow(cells, cmap="PuOr", vmin=-limit, vmax=limit, aspect="auto", interpolation="none", **options)
+def shade_first_block(axes: Axes, cells: xr.Dataset, scale: float = 1, shift: float = 0) -> None:
+    """Behind the points of a curve that cover layer 0. A point stands at `scale * (layer + shift)`."""
+    if len(held := layers_holding_0(cells)):
+        ends = scale * (held.min() + shift - 0.5), scale * (held.max() + shift + 0.5)
+        axes.axvspan(*ends, color=FIRST_BLOCK, alpha=0.13, linewidth=0, zorder=0, label=HOLDS_LAYER_0)
 
 
-def colour_bar(image: AxesImage, values: xr.DataArray, **place: Any) -> Axes:
-    """Cut off below the least of the `values`."""
-    bar = image.axes.figure.colorbar(image, ticks=MaxNLocator(4, steps=[1, 2, 5, 10]), **place)
-    limits = np.fmin(0, float(values.min())), image.get_clim()[1]
-    bar.ax.set(**{"xlim" if bar.orientation == "horizontal" else "ylim": limits})
-    return bar.ax
+def layers_holding_0(cells: xr.Dataset | xr.DataArray) -> np.ndarray:
+    return cells.layer.values[cells.first_layer.values == 0]
+
+
+def note_missing(axes: Axes, x: float, rows: Iterable[float], **style: Any) -> None:
+    """Where a bar of no length would read as zero."""
+    for row in rows:
+        axes.annotate("n/a", (x, row), xytext=(3, 0), textcoords="offset points", va="center", **style)
+
+
+def counted(count: SupportsInt, noun: str = "fact") -> str:
+    return f"{int(count):,} {noun}{'s' * (int(count) != 1)}"

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Sequence
+from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +16,8 @@ import jinja2
 from trace_remote.analysis.inputs import MEASURED, Results, by_experiment, dataset_of, holds, is_result, settings_of
 from trace_remote.errors import TraceError
 from trace_remote.report.gallery import Gallery
-from trace_remote.report.sections import PATCHED, sections
+from trace_remote.report.runs import PATCHED
+from trace_remote.report.sections import sections
 from trace_remote.store.sharing import make_folder, taking_turns
 from trace_remote.writing import replacing
 
@@ -31,6 +35,13 @@ class Page(_ConcretePath):
 
     sentences: Sequence[str] = ()
     edit_scores: Sequence[Sequence[str]] = ()
+
+
+def _render(content: dict[str, Any]) -> str:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("trace_remote.report", ""), autoescape=True)
+    environment.tests["covering_layer_0"] = re.compile(r"layers? 0( to \d+)?").fullmatch
+    written = {"date": datetime.now(UTC).date().isoformat(), "version": version("trace-remote")}
+    return environment.get_template("page.html.jinja").render(content | written)
 
 
 def write(
@@ -85,10 +96,9 @@ def write(
         folder.mkdir(parents=True, exist_ok=True)
         with taking_turns(folder / ".lock"):  # shards that end together each write it
             content = sections(datasets, Gallery(folder), corpus, k, threshold)
-            environment = jinja2.Environment(loader=jinja2.PackageLoader("trace_remote.report", ""), autoescape=True)
             page = Page(folder, "index.html")
             with replacing(page) as scratch:
-                scratch.write_text(environment.get_template("page.html.jinja").render(content), encoding="utf-8")
+                scratch.write_text(_render(content), encoding="utf-8")
     except OSError as error:
         raise TraceError(f"Can't write the report in {folder} ({error.strerror}): name another folder.") from error
     page.sentences = [*content.get("answer", {}).get("sentences", ()), *content["notes"]]

@@ -2,35 +2,45 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import math
 from collections import Counter
 from typing import Any
 
 import xarray as xr
 
 from trace_remote import analysis
-from trace_remote.analysis.inputs import CORRUPTED, is_result, settings_of
 from trace_remote.analysis.intervals import each_model
-from trace_remote.analysis.objects import NoCorpusError
+from trace_remote.analysis.objects import THRESHOLD, K, NoCorpusError
 from trace_remote.analysis.restoration import WEAK_DROP
 from trace_remote.errors import UnreachableError
 from trace_remote.report import attention, comparison, figures, tables
 from trace_remote.report.explorer import explorer_data
+from trace_remote.report.flags import Option
 from trace_remote.report.gallery import Gallery
+from trace_remote.report.peak_tables import head_rows, peak_rows
+from trace_remote.report.repeat import repeat_section
+from trace_remote.report.runs import PATCHED, RunInView, describe_models, runs_in
+from trace_remote.report.setting_names import setting_value
 
 log = logging.getLogger(__name__)
 
-MOST_LISTED = 500
 MOST_EDITS = 100
 MOST_RELATIONS = 40
-PATCHED = ("restoration", "severing", "head_restoration")
-"""The experiments that have a choice of score, corruption and direction."""
 
 
 def sections(
     datasets: dict[str, xr.Dataset], gallery: Gallery, corpus: Any, k: int, threshold: float
 ) -> dict[str, Any]:
-    content: dict[str, Any] = {"models": _describe_models(datasets), "weak_percent": round(100 * WEAK_DROP)}
+    runs = runs_in(datasets)
+    peaks: dict[str, Any] = {}
+    content: dict[str, Any] = {
+        "weak_percent": round(100 * WEAK_DROP),
+        "said": functools.partial(_said, runs),
+        "peaks": peaks,
+    }
+    content["grouping"] = _grouping(runs)
     datasets, content["notes"] = _with_measurements(datasets)
     measures = content["measures"] = {name: analysis.measure_of(datasets[name]) for name in PATCHED if name in datasets}
     if "restoration" in datasets:
@@ -38,13 +48,13 @@ def sections(
         content["restoration"] = gallery.add_all(
             "restoration", figures.restoration_maps, comparison.restoration_grid, aie
         )
+        peaks |= _restoration_peaks(aie)
         content["traces"] = explorer_data(datasets["restoration"])
         content["gini"] = gallery.add("gini", figures.gini_bars(analysis.gini(aie)))
     if "severing" in datasets:
-        severing = datasets["severing"]
-        content["severing"] = gallery.add_all(
-            "severing", figures.severing_bars, comparison.severing_grid, analysis.severed_aie(severing)
-        )
+        severing, severed = datasets["severing"], analysis.severed_aie(datasets["severing"])
+        peaks["severing"] = peak_rows(severed, f"AIE ({measures['severing'].unit})", measures["severing"].scale)
+        content["severing"] = gallery.add_all("severing", figures.severing_bars, comparison.severing_grid, severed)
         if measures.get("restoration", measures["severing"]) != measures["severing"]:
             content["notes"].append(
                 "There is no drop rate, since restoration and severing were measured in different ways."
@@ -62,23 +72,29 @@ def sections(
         content["answer"] = _answer_section(analysis.early_effects(compared), gallery)
     content["robustness"] = _robustness_section(datasets, gallery)
     content["heads"] = [
-        figure
+        heads
         for name in ("head_restoration", "head_knockout")
         if name in datasets
-        for figure in gallery.add_each(name, attention.head_map, analysis.head_effects(datasets[name]))
+        for heads in _heads_sections(name, datasets[name], gallery)
     ]
     if "edge_knockout" in datasets:
         edges = analysis.edge_effects(datasets["edge_knockout"])
         content["edges"] = gallery.add_each("edges", attention.edge_curves, edges)
+        peaks["edges"] = peak_rows(edges, "Change in p(object) (%)", lowest=True)
     if "lens" in datasets:
-        content["lens"] = [tables.subject_token_rows(results) for results in each_model(datasets["lens"])]
+        content["lens"] = [
+            (tables.subject_token_rows(results), results.sizes["prompt"]) for results in each_model(datasets["lens"])
+        ]
     if "evaluation" in datasets:
         content["edits"] = _edits_section(datasets["evaluation"], gallery, corpus)
     if "consistency" in datasets:
         answers = analysis.inconsistent_facts(datasets["consistency"])
         content["consistency"] = tables.consistency_rows(analysis.consistency_scores(datasets["consistency"]))
         content["inconsistent"] = [["Model", "Prompt", "Answer", "Expected"]]
-        content["inconsistent"] += answers[["model", "wording", "answer", "object"]].values[:MOST_LISTED].tolist()
+        content["inconsistent"] += answers[["model", "wording", "answer", "object"]].values.tolist()
+    knockout = content.get("knockout", {})
+    content["models"] = describe_models(runs, knockout.get("rates"))
+    content["repeat"] = repeat_section(runs, _report_options(knockout))
     return content
 
 
@@ -93,6 +109,25 @@ def _with_measurements(datasets: dict[str, xr.Dataset]) -> tuple[dict[str, xr.Da
         ]
         kept[name] = datasets[name].sel(model=has_any.model.values[has_any.values])
     return {name: dataset for name, dataset in kept.items() if dataset.sizes["model"]}, notes
+
+
+def _restoration_peaks(aie: xr.Dataset) -> dict[str, list[list[str]]]:
+    measure, aie = analysis.measure_of(aie), aie.dropna("role", how="all", subset=["aie"])
+    is_subject = aie.role.values == "subject_last"
+    return {
+        name: peak_rows(aie.isel(role=roles), f"AIE ({measure.unit})", measure.scale)
+        for name, roles in (("subject", is_subject), ("others", ~is_subject))
+        if roles.any()
+    }
+
+
+def _heads_sections(experiment: str, dataset: xr.Dataset, gallery: Gallery) -> list[dict[str, Any]]:
+    effects = analysis.head_effects(dataset)
+    drawn = zip(effects.model.values, gallery.add_each(experiment, attention.head_map, effects), strict=True)
+    return [
+        {"experiment": experiment, "model": model, "figure": figure, "rows": head_rows(effects.sel(model=model))}
+        for model, figure in drawn
+    ]
 
 
 def _answer_section(effects: xr.DataArray, gallery: Gallery) -> dict[str, Any]:
@@ -152,7 +187,13 @@ def _edits_section(evaluation: xr.Dataset, gallery: Gallery, corpus: Any) -> dic
     requests = sorted(requests, key=lambda request: not request[1])[:MOST_EDITS]
     figure = gallery.add("edits", figures.edit_score_bars(scores))
     table = tables.edit_score_rows(scores)
-    return {"figure": figure, "rows": table, "scores": list(zip(*table, strict=True)), "requests": requests}
+    return {
+        "figure": figure,
+        "rows": table,
+        "scores": list(zip(*table, strict=True)),
+        "requests": requests,
+        "count": len(tried),
+    }
 
 
 def _knockout_section(knockout: xr.Dataset, gallery: Gallery, corpus: Any, k: int, threshold: float) -> dict[str, Any]:
@@ -163,48 +204,40 @@ def _knockout_section(knockout: xr.Dataset, gallery: Gallery, corpus: Any, k: in
         return {"corpus": None, "problem": str(error)}
     rates = analysis.objects_rate(by_fact)
     covered = rates.isel(model=rates.n_subjects.values > 0)
+    clean = [tables.with_interval(rate, math.nan, math.nan) for rate in rates.objects_rate_clean.values]
     return {
         **rates.attrs,
         "by_fact": by_fact,
+        "rates": rates,
+        "peaks": peak_rows(covered, "Objects rate (%)", lowest=True) if covered.sizes["model"] else [],
         "figures": gallery.add_all("objects-rate", figures.objects_rate_curves, comparison.objects_rate_grid, covered),
-        "coverage": list(zip(rates.model.values, rates.n_subjects.values, rates.n_missing.values, strict=True)),
+        "coverage": list(zip(rates.model.values, rates.n_subjects.values, rates.n_missing.values, clean, strict=True)),
     }
 
 
-def _describe_models(datasets: dict[str, xr.Dataset]) -> dict[str, dict[str, Any]]:
-    models: dict[str, dict[str, Any]] = {}
-    for experiment, dataset in datasets.items():
-        for results in each_model(dataset):
-            model = models.setdefault(
-                results.model.item(), {"layers": int(results.n_layers), "runs": {}, "sources": set()}
-            )
-            if experiment == "selection":
-                skipped = results.isel(prompt=results.skipped.values != "")
-                model["n_skipped"] = skipped.sizes["prompt"]
-                model["skipped"] = _listed(skipped, skipped.skipped.values)
-                continue
-            model["runs"][experiment] = {"facts": results.sizes["prompt"], **settings_of(results)}
-            model["sources"].update(set(results.source.values) - {""})
-            if experiment in PATCHED:
-                is_measured = analysis.is_measured(results).values
-                model["runs"][experiment]["facts"] = int(is_measured.sum())
-                missing = results.isel(prompt=~is_measured)
-                model.setdefault("unmeasured", []).extend(_listed(missing, [experiment] * missing.sizes["prompt"]))
-                model["n_unmeasured"] = model.get("n_unmeasured", 0) + missing.sizes["prompt"]
-            if is_result(results, experiment, CORRUPTED) and "score" not in results.dims and "weak" not in model:
-                model |= _weak_facts(results)
-    return models
+def _grouping(runs: list[RunInView]) -> str:
+    """What a reader needs to know where groups of facts stand in the place of models."""
+    grouped = [run.results for run in runs if "group" in run.results.coords]
+    if not grouped:
+        return ""
+    left_out = grouped[0].attrs.get("left_out", "")
+    models = ", ".join(dict.fromkeys(results.model_name.item() for results in grouped))
+    return f"This page compares groups of facts in {models}: read “model” as “group”. {left_out}"
 
 
-def _weak_facts(results: xr.Dataset) -> dict[str, Any]:
-    measure = analysis.measure_of(results)
-    if not measure.tells_weakness:
-        return {"n_weak": "n/a"}
-    weak = results.isel(prompt=analysis.weakly_corrupted(results).values)
-    changes = zip(measure.read(weak, "clean").values, measure.read(weak, "corrupted").values, strict=True)
-    notes = [f"{clean:.3g} clean, {corrupted:.3g} corrupted" for clean, corrupted in changes]
-    return {"n_weak": len(notes), "weak": _listed(weak, notes), "quantity": measure.quantity}
+def _said(runs: list[RunInView], experiment: str, setting: str, model: str | None = None) -> dict[str, list[str]]:
+    """One setting of an experiment in words, with the models that have it so."""
+    groups: dict[str, list[str]] = {}
+    for run in runs:
+        if run.experiment == experiment and model in (None, run.model) and setting in run.settings:
+            words = setting_value(setting, run.settings[setting], int(run.results.n_layers))
+            groups.setdefault(words, []).append(run.model)
+    return groups
 
 
-def _listed(facts: xr.Dataset, notes: Any) -> list[tuple[str, str, str]]:
-    return sorted(zip(facts.text.values, facts.object.values, notes, strict=True))[:MOST_LISTED]
+def _report_options(knockout: dict[str, Any]) -> list[Option]:
+    if not knockout.get("corpus"):
+        return []
+    chosen = {"--corpus": (knockout["corpus"], None), "-k": (knockout["k"], K)}
+    chosen["--threshold"] = (knockout["threshold"], THRESHOLD)
+    return [(flag, str(value)) for flag, (value, default) in chosen.items() if value != default]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import SupportsFloat
 
@@ -11,7 +10,9 @@ import xarray as xr
 from trace_remote.analysis.inputs import Results, dataset_of
 from trace_remote.analysis.intervals import each_model
 from trace_remote.errors import TraceError
+from trace_remote.layer_names import layers_named
 from trace_remote.report import inputs
+from trace_remote.report.marks import counted
 
 NAMES = {"hidden": "Hidden state", "attn": "Attention", "mlp": "MLP"}
 SCORE_NAMES = {
@@ -41,13 +42,14 @@ def drop_rate_rows(rates: Results) -> list[list[str]]:
     rates = inputs.DROP_RATE.of_all(rates)
     if rates.sizes["severed"] < 2:
         raise TraceError("This shows both ways of severing: keep both in the selection.")
-    rows = [["Model", "Severed", "Peak layer", "Drop, all layers (%)", "Drop, peak layer alone (%)"]]
+    rows = [["Model", "Severed", "Peak", "Its window", "Drop, all layers (%)", "Drop, peak alone (%)"]]
     for model in rates.model.values:
         for module in rates.module.values:
             shown = rates.sel(model=model, module=module)
             cells = [shown.sel(severed=severed) for severed in shown.severed.values]
             drops = [with_interval(cell.drop_rate, cell.low, cell.high) for cell in cells]
-            rows.append([str(model), NAMES[module], f"{float(shown.peak_layer):.0f}", *drops])
+            peak = layers_named(shown.peak_layer, shown.peak_layer), layers_named(shown.first_layer, shown.last_layer)
+            rows.append([str(model), NAMES[module], *peak, *drops])
     return rows
 
 
@@ -99,7 +101,7 @@ def consistency_rows(scores: Results) -> list[list[str]]:
     rows = [["Model", "Pairs that agree (%)", "Facts with one answer (%)", "Answers that are right (%)", "Facts"]]
     for model in scores.model.values:
         shown = scores.sel(model=model)
-        shares = [f"{float(shown[name]):.1f}" for name in ("unanimous", "accuracy")]
+        shares = [with_interval(shown[name], math.nan, math.nan) for name in ("unanimous", "accuracy")]
         rows.append(
             [str(model), with_interval(shown.consistency, shown.low, shown.high), *shares, str(int(shown.n_facts))]
         )
@@ -133,13 +135,16 @@ FINDINGS = {"mlp": "MLPs", "attn": "attention", "more": "more attention", "less"
 
 
 def finding_rows(summary: xr.Dataset, variable: str, *labels: str) -> list[list[str]]:
-    """`analysis.recall_shares` or `share_differences`, with a column for each label and experiment."""
+    """`analysis.recall_shares` or `share_differences`, with a column for each label and experiment.
+
+    Each number has its own count, since a knockout lacks the facts whose subjects the corpus does not mention.
+    """
     table = summary.to_dataframe().reset_index()
-    rows = [[*map(str.capitalize, (*labels, *summary.experiment.values)), "Verdict", "Facts"]]
+    rows = [[*map(str.capitalize, (*labels, *summary.experiment.values)), "Verdict"]]
     for names, group in table.groupby(list(labels), sort=False):
         if group.n_facts.max():
-            cells = map(with_interval, group[variable], group.low, group.high, itertools.repeat(0))
+            numbers = zip(group[variable], group.low, group.high, group.n_facts, strict=True)
+            cells = [f"{with_interval(*share, digits=0)}, on {counted(count)}" for *share, count in numbers]
             verdict = group.verdict.iloc[0]
-            counts = dict.fromkeys(map(str, (group.n_facts[group.n_facts > 0].min(), group.n_facts.max())))
-            rows.append([*map(str, names), *cells, FINDINGS.get(verdict, verdict), " to ".join(counts)])
+            rows.append([*map(str, names), *cells, FINDINGS.get(verdict, verdict)])
     return rows
