@@ -105,7 +105,7 @@ def test_these_are_not(answer, said, problem):
     st.lists(st.sampled_from(["the", "not", "St.", "Louis", "Louisville", "Paul", "city.", "\n", "Ohio"])), st.data()
 )
 def test_stopping_early_changes_no_lead_in(words, data):
-    subject, answer = data.draw(st.sampled_from([("St. Paul", "Louis"), ("Ohio", "St. Louis"), ("Ohio", "Louis")]))
+    subject, answer = data.draw(st.sampled_from([("St. Paul", "Louis"), ("Ohio", "St. Louis"), ("Ohio", "Paul Louis")]))
     fact, said = tr.Fact("{} is in", subject, answer), " " + " ".join(words)
     start = said[: data.draw(st.integers(0, len(said)))]
     assert not is_settled(fact, start) or lead_in_of(fact, start).text == lead_in_of(fact, said).text

@@ -52,9 +52,10 @@ def is_settled(fact: Fact, said: str) -> bool:
     whole = said[: max(said.rfind(" "), 0)]
     if lead_in_of(fact, whole).problem != ABSENT:
         return True
-    end = _sentence_end(fact, said)
-    # A stop may belong to a subject or an object that is still being written, as in "St. Louis".
-    return end < len(whole) and not _SENTENCE_END.search(fact.subject + fact.object)
+    # A stop or a capital may belong to a subject or an object that is still being written, as in "St. Louis".
+    if _SENTENCE_END.search(fact.subject + fact.object) or words_of(whole) & words_of(fact.object):
+        return False
+    return bool(_problem(fact, whole))
 
 
 def answers_in(fact: Fact, said: str) -> Iterator[Fact]:
