@@ -26,6 +26,7 @@ RULE = "recalled, to the word's end"
 COPIED = "the object stands in the prompt, so it can be copied and need not be recalled"
 SAYS = "the model says "
 RUNS_ON = ", which goes on past the object"
+WITHOUT = ", without the object"
 NO_LEAD_IN = ", which is no lead-in: "
 _TRY_LEAD_IN = "allow a lead-in with --lead-in (tr.load(..., lead_in=True))"
 _LEAD_IN = re.compile(r"\W*(?:the|an?|in|of|to|by|that|called|known|located|also|one|not|his|her|its|their)?\W*", re.I)
@@ -57,7 +58,8 @@ class Selection(Measurement):
                 reason = "" if reply.is_answer else f"{SAYS}{reply.text!r}{RUNS_ON * reply.has_tokens}"
                 if (lead_in := found.get(label)) and not reply.has_tokens:
                     said = lead_in.said or lead_in.text.rstrip(" ") + reply.text
-                    reason = f"{SAYS}{said!r}{NO_LEAD_IN}{lead_in.problem or ABSENT}"
+                    why = WITHOUT if lead_in.problem in ("", ABSENT) else NO_LEAD_IN + lead_in.problem
+                    reason = f"{SAYS}{said!r}{why}"
                 if not self.keep_copies and _stands_in_prompt(facts[label]):
                     reason = COPIED
                 records[label] = {"p_clean": np.float32(np.exp(sum(reply.log_p))), "skipped": reason}
@@ -83,11 +85,11 @@ def _cause(fact: Fact, reason: str) -> tuple[str, str]:
         return "the fact can't be tokenised", "mend or drop such facts"
     if reason.endswith(RUNS_ON):
         return "the model says a longer word or number", "check the object, or list that word as another answer"
-    if NO_LEAD_IN in reason and not reason.endswith(ABSENT):
+    if NO_LEAD_IN in reason:
         return "the model comes to the object too late", (
             "end the prompt just before the object; in a chat, write 'User: MESSAGE Assistant: OPENING'"
         )
-    if NO_LEAD_IN not in reason:
+    if not reason.endswith(WITHOUT):
         said = reason.removeprefix(SAYS).replace("\\n", "")
         if is_question(fact.prompt):
             return "the prompt is a question, and the reply does not open with the object", (
