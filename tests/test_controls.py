@@ -84,6 +84,7 @@ def test_a_window_takes_a_copying_attention_for_recall_and_the_verdict_does_not(
     assert tr.analysis.recall_shares(results).attn_share < 5
     assert "don't say how large" in tr.analysis.verdicts(results)[1]
     text = " ".join(tr.analysis.verdicts(results | {"controls": controls("copying")}))
+    assert "So it needs the first block and works only through the MLPs." in text
     assert "the larger share there goes to the MLPs by restoration" in text
 
 

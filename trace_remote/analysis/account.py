@@ -9,6 +9,7 @@ import xarray as xr
 
 from trace_remote.analysis.controls import ENOUGH_FACTS
 from trace_remote.analysis.measure import measure_of
+from trace_remote.analysis.share_verdicts import MODULE_NAMES
 from trace_remote.windows import stages
 
 AFTER_FIRST = {
@@ -90,6 +91,9 @@ class Account:
         ]
         if self._layers["later"]:
             sentences.append(self._stage("later") + self._strongest_layer())
+            sentences += [
+                self._all_early(module) for module in _ONE if self._size(module, "early", "nothing") == "clear"
+            ]
         if "clear" in (self._size(module, "late", "other") for module in _ONE):
             sentences.append(self._stage("late"))
         return sentences
@@ -111,6 +115,20 @@ class Account:
             f"attention pinned, and attention {self._effect('attn', stage, 'other')} with the MLPs pinned. "
             f"Together they {self._verb} {self._effect('both', stage, 'nothing')}."
         )
+
+    def _all_early(self, module: str) -> str:
+        """What a wide window would show, and what is left of it under each control."""
+        (other,) = _ONE.keys() - {module}
+        controls = {
+            "needs the first block": ("later", "nothing"),
+            f"works only through {MODULE_NAMES[other]}": ("early", "other"),
+        }
+        failed = [words for words, cell in controls.items() if self._size(module, *cell) == "little"]
+        whole, later, pinned = (self._effect(module, *cell) for cell in (("early", "nothing"), *controls.values()))
+        return (
+            f"A window over {MODULE_NAMES[module]} of {named_layers(self._layers['early'])} {self._verb}s {whole}. "
+            f"Without layer 0 that is {later}, and with {MODULE_NAMES[other]} pinned it is {pinned}."
+        ) + f" So it {' and '.join(failed)}." * bool(failed)
 
     def _strongest_layer(self) -> str:
         singles = self._summary.sel(pinned="nothing", layer=list(self._layers["later"]))

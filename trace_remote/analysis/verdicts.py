@@ -18,7 +18,11 @@ NO_CONTROLS = (
     "These shares leave out the first block, and don't say how large any effect is. The controls tell both: run the "
     "study again to add them, and give tr.analysis.verdicts the whole store."
 )
-_PARTS = {"first block": "the first block", "later attention": "later attention", "later MLPs": "the later MLPs"}
+_PARTS = {
+    "first block": "the first block",
+    "later attention": "the early attention after the first block",
+    "later MLPs": "the early MLPs after the first block",
+}
 _FIRST_BLOCK = {"clear": "the first block has a clear effect", "little": "the first block has little effect"}
 
 
@@ -145,7 +149,7 @@ def _about_pairs(pairs: xr.Dataset, noun: str) -> str:
     if alike == total:
         return (
             f"These {noun} recall facts in much the same way: the parts of the total effect that lie in the first "
-            f"block, in later attention and in the later MLPs are each within {ALIKE_POINTS} points."
+            f"block, and in the early attention and MLPs after it, are each within {ALIKE_POINTS} points."
         )
     reason = f"it takes at least {ENOUGH_FACTS} facts in each" if pairs.n_facts.max() < ENOUGH_FACTS else ""
     some = f", though {alike} of the {total} pairs are alike" if alike else ""
