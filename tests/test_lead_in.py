@@ -241,6 +241,15 @@ def test_a_swap_covers_both_mentions(talker, tokenizer, path, prompt):
     close(result.p_restored.sel(module="hidden", layer=1), [restored(at) for at in range(len(clean.prompt))])
 
 
+def test_cutting_the_edge_to_the_subject_cuts_both_mentions(talker, tokenizer):
+    model, (_, first, second, size) = talker(chat=True), places_of(tokenizer, "Qx")
+    both = tr.Patch(
+        "attn", 1, "last", "zero", attending_to=[at + more for at in (first, second) for more in range(size)]
+    )
+    found = tr.knockout_edges(model, QUESTIONS[0], window=1).p_edge_cut.sel(edge="subject", layer=1)
+    np.testing.assert_allclose(found.item(), tr.patch(model, QUESTIONS[0], {"cut": both}).p_patched.item(), rtol=1e-5)
+
+
 def test_the_bos_variation_moves_every_mention(talker):
     fact = tr.Fact(BOTH, "Qx", "Paris")
     varied = tr.run(talker(), tr.variations(QUESTIONS, NOISE)[2], fact).score_corrupted.sel(score="probability")

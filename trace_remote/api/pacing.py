@@ -20,7 +20,6 @@ from trace_remote.analysis.precision import SUMMARIES, margin_of_error
 from trace_remote.backends.jobs import work
 from trace_remote.errors import TraceError
 from trace_remote.experiments.corruptions import Noise
-from trace_remote.experiments.measurement import encode
 from trace_remote.runs.runner import Runner, StorePath
 from trace_remote.store.catalog import Store
 
@@ -159,7 +158,8 @@ class Pacer:
 
         def work_of(experiment: Any) -> int:
             prepared = experiment.prepare(self._model, pilot.settings["weights"])
-            cases = (experiment.plan(self._model, f, encode(self._model, f), prepared) for f in facts.values())
+            encodings = experiment.encodings(self._model, facts)
+            cases = (experiment.plan(self._model, facts[label], encodings[label], prepared) for label in facts)
             return sum(work(case, self._model.layers) for case in cases)
 
         seconds = took / len(facts) * sum(map(work_of, filter(_has_noise, experiments))) / work_of(pilot.experiment)

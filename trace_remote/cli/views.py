@@ -25,7 +25,8 @@ COLOURS = {"hidden": "magenta", "attn": "dark_orange", "mlp": "dodger_blue2"}
 
 
 def show_study(model: str, study: tr.Study) -> None:
-    summary = f"  {model}: {len(study.facts)} known facts, {len(study.facts.skipped)} skipped on the way"
+    counted = f"facts, {len(study.facts.unknown)} of them not known" if study.facts.unknown else "known facts"
+    summary = f"  {model}: {len(study.facts)} {counted}, {len(study.facts.skipped)} skipped on the way"
     name = next((name for name in ("restoration", "severing", "head_restoration") if name in study.results), None)
     if name and study.finished:
         results = study.results[name]

@@ -26,7 +26,8 @@ OPENINGS = (
 
 def model_cache(model: Model) -> Path:
     """The folder for what follows from the model as it is, edits aside."""
-    identity = {key: value for key, value in model.identity().items() if key not in ("edits", "edited_weights")}
+    unrelated = ("edits", "edited_weights", "lead_in")
+    identity = {key: value for key, value in model.identity().items() if key not in unrelated}
 
     def folder(variant: dict[str, Any]) -> Path:
         return cache_folder("models", content_id(identity | variant))

@@ -26,10 +26,11 @@ DIRECTIONS = {"denoise": ("clean", "corrupted"), "noise": ("corrupted", "clean")
 """For each, the run that values come from and the run that they go into."""
 
 
-def positions_of(choice: str, encoding: Encoding) -> range:
-    """The prompt's tokens that one of `PLACES` stands for."""
-    first = {"subject_last": encoding.subject_last, "subject": encoding.subject_start, "last": encoding.last, "all": 0}
-    return range(first[choice], encoding.subject_end if choice.startswith("subject") else len(encoding.prompt))
+def positions_of(choice: str, encoding: Encoding) -> Sequence[int]:
+    """The prompt's tokens that one of `PLACES` stands for. "subject" is every mention of it."""
+    if choice == "subject":
+        return sorted({position for span in encoding.mentions for position in range(*span)})
+    return range(len(encoding.prompt)) if choice == "all" else [getattr(encoding, choice)]
 
 
 def _numbers(name: str, chosen: Any, least: int) -> tuple[int, ...]:

@@ -96,4 +96,4 @@ class Patching(Experiment):
         run, whole = self.branches[label]._wire(model, encoding, bool(self.corruption))
         tested = by_layer(wire for patch in patches for wire in patch._wire(model, encoding))
         read = getattr(encoding, getattr(self._scores[0], "position", "last"))
-        return why_idle(tested, (run, by_layer(whole)), encoding.subject_start, read, model.layers)
+        return why_idle(tested, (run, by_layer(whole)), min(encoding.mentions)[0], read, model.layers)
