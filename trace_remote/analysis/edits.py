@@ -53,7 +53,7 @@ def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
         overflowed, values = values.overflowed, values.drop_vars("overflowed")
         counts = values.count("prompt")
         counts["S"] = counts[["ES", "PS", "NS"]].to_dataarray().min()
-        found = {}
+        found: dict[str, xr.DataArray] = {}
         for name in SCORES:
             if name == "S":
                 score = along("prompt", name, margins.harmonic_mean, values.ES, values.PS, values.NS)

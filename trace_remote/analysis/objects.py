@@ -64,7 +64,7 @@ def objects_rate(
         covered = by_subject.exact_rate_clean.count()
         counts = {"n_subjects": covered, "n_missing": by_subject.sizes["subject"] - covered}
         counts["n_facts"] = results.exact_rate_clean.count()
-        averages = summarise(by_subject.objects_rate, "objects_rate", "subject")
+        averages = summarise(by_subject.objects_rate, "objects_rate", "subject", bounds=(0, 100), is_score=True)
         return averages.assign(by_subject.drop_vars("objects_rate").mean("subject")).assign(counts)
 
     return by_model_with_coverage(average, by_fact, "span").assign_attrs(by_fact.attrs)

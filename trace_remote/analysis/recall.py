@@ -22,9 +22,13 @@ SMALLEST_EFFECT = 1e-4
 """Mean effects that add up to less are taken as none: a hundredth of a point of probability."""
 
 
+def _is_measured(effects: xr.DataArray) -> xr.DataArray:
+    return (abs(effects) < np.inf).all("module")
+
+
 def _parts(effects: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
     """Each fact's top and bottom of attention's share in percent. A module whose mean is negative is moved up to 0."""
-    effects = effects.astype(float).where(np.isfinite(effects).all("module"))
+    effects = effects.astype(float).where(_is_measured(effects))
     means = effects.sum("prompt") / effects.count("prompt").clip(min=1)
     effects = (effects - means.clip(max=0)) * (means.clip(min=0).sum("module") >= SMALLEST_EFFECT)
     return 100 * effects.sel(module="attn", drop=True), effects.sum("module", skipna=False)
@@ -117,7 +121,7 @@ def share_differences(effects: xr.DataArray | Results, *, by_relation: bool = Fa
         raise TraceError("There is only one model here: study two or more to compare them.")
     first, second = (xr.DataArray(list(names), dims="pair") for names in zip(*pairs, strict=True))
     sides = [effects.sel(model=names).drop_vars("model") for names in (first, second)]
-    in_first, in_second = (np.isfinite(side).all("module") for side in sides)
+    in_first, in_second = map(_is_measured, sides)
     shared, fewer = in_first & in_second, np.minimum(in_first.sum("prompt"), in_second.sum("prompt"))
     paired = shared.sum("prompt") >= (fewer / 2).clip(FEWEST_FACTS, ENOUGH_SHARED).clip(max=fewer).clip(min=1)
     one, other = (_parts(side.where(shared | ~paired)) for side in sides)
