@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import xarray as xr
@@ -9,14 +10,15 @@ import xarray as xr
 from trace_remote.analysis.coverage import by_model_with_coverage
 from trace_remote.analysis.doubts import summarise_with_doubts
 from trace_remote.analysis.inputs import Results, dataset_of, is_result
-from trace_remote.analysis.intervals import count_facts
+from trace_remote.analysis.intervals import count_facts, effect_bounds
+from trace_remote.analysis.margins import Bounds
 from trace_remote.analysis.measure import measure_of
 from trace_remote.errors import TraceError
 
 
-def _summary(name: str, values: xr.DataArray) -> xr.Dataset:
+def _summary(name: str, values: xr.DataArray, bounds: Bounds) -> xr.Dataset:
     values = values.drop_vars("metadata").compute()
-    return summarise_with_doubts(values, name).assign(n_facts=count_facts(values, "edge"))
+    return summarise_with_doubts(values, name, bounds).assign(n_facts=count_facts(values, "edge"))
 
 
 def head_effects(heads: Results) -> xr.Dataset:
@@ -44,12 +46,14 @@ def head_effects(heads: Results) -> xr.Dataset:
     heads = dataset_of(heads, "head_restoration", "head_knockout")
     if is_result(heads, "head_knockout"):
         zeroed = by_model_with_coverage(
-            lambda results: _summary("effect", results.p_clean - results.p_head_zeroed), heads, "head_window"
+            lambda results: _summary("effect", results.p_clean - results.p_head_zeroed, (-1, 1)), heads, "head_window"
         )
         return zeroed.assign_attrs(experiment="zeroing")
     measure = measure_of(heads)
     patched = by_model_with_coverage(
-        lambda results: _summary("effect", measure.effect(results, of="head_")), heads, "head_window"
+        lambda results: _summary("effect", measure.effect(results, of="head_"), effect_bounds(measure.score)),
+        heads,
+        "head_window",
     )
     return measure.label(patched).assign_attrs(experiment=measure.patching)
 
@@ -72,6 +76,7 @@ def edge_effects(edge_knockout: Results) -> xr.Dataset:
     """
 
     def average(results: xr.Dataset) -> xr.Dataset:
-        return _summary("change", 100 * (results.p_edge_cut / results.p_clean.where(results.p_clean > 0) - 1))
+        change = 100 * (results.p_edge_cut / results.p_clean.where(results.p_clean > 0) - 1)
+        return _summary("change", change, (-100, math.inf))
 
     return by_model_with_coverage(average, dataset_of(edge_knockout, "edge_knockout"), "edge_window")

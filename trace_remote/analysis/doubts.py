@@ -5,14 +5,15 @@ from __future__ import annotations
 import xarray as xr
 
 from trace_remote.analysis.intervals import summarise
+from trace_remote.analysis.margins import Bounds
 
 FEW_FACTS = 10
 """With fewer, an interval can't be relied on."""
 
 
-def summarise_with_doubts(values: xr.DataArray, name: str) -> xr.Dataset:
+def summarise_with_doubts(values: xr.DataArray, name: str, bounds: Bounds) -> xr.Dataset:
     """`summarise`, and `without_largest`: the mean without the fact that pulls it furthest from zero."""
-    summary, values = summarise(values, name), values.astype(float)
+    summary, values = summarise(values, name, bounds=bounds), values.astype(float)
     largest = values.max("prompt").where(summary[name] >= 0, values.min("prompt"))
     others = values.count("prompt") - 1
     return summary.assign(without_largest=(values.sum("prompt") - largest) / others.where(others > 0))

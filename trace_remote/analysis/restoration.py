@@ -11,7 +11,7 @@ import xarray as xr
 from trace_remote.analysis.coverage import at_layer, by_model_with_coverage
 from trace_remote.analysis.doubts import summarise_with_doubts
 from trace_remote.analysis.inputs import CORRUPTED, Results, dataset_of, holds, require_dims
-from trace_remote.analysis.intervals import by_fact, by_model, count_facts
+from trace_remote.analysis.intervals import by_fact, by_model, count_facts, effect_bounds
 from trace_remote.analysis.measure import measure_of
 from trace_remote.errors import TraceError
 
@@ -177,7 +177,8 @@ def aie(restoration: Results, *, effect: str = "indirect") -> xr.Dataset:
 
     def average(results: xr.Dataset) -> xr.Dataset:
         values = _role_effects(results, effect)
-        return summarise_with_doubts(values, "aie").assign(n_facts=count_facts(values, "role"))
+        bounds = effect_bounds(measure_of(results).score)
+        return summarise_with_doubts(values, "aie", bounds).assign(n_facts=count_facts(values, "role"))
 
     return measure_of(restoration).label(by_model_with_coverage(average, restoration, "window"))
 
