@@ -15,7 +15,7 @@ Bounds = tuple[float, float]
 Ratio = tuple[np.ndarray, np.ndarray]
 UNBOUNDED = (-np.inf, np.inf)
 ROUNDING = float(np.finfo(np.float32).eps)
-"""Results are stored in float32, so no margin is less than this."""
+"""No margin is less than this, which is the rounding of a probability near 1 in a stored result."""
 
 # Chosen by simulation, on made-up populations and on the facts of gpt2.
 _WIDENING = 4
