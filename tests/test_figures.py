@@ -12,6 +12,7 @@ from matplotlib.text import Text
 
 import trace_remote as tr
 from trace_remote.cli import views
+from trace_remote.report.gallery import Gallery
 
 NOISE = tr.Noise(std=1, samples=1)
 OF_ONE = {"restoration_maps": 3, "severing_bars": 1, "objects_rate_curves": 2, "head_map": 2, "edge_curves": 1}
@@ -235,3 +236,12 @@ def test_the_terminal_names_the_layers_and_keeps_the_sign(planted, capsys):
     assert "mlp: strongest -80 points" in shown and "in layers 8 to 10" in shown and "???" in shown
     assert shown.count("Each cell covers 3 layers, from 1 below its own to 1 above.") == 2
     assert [line.count("^") for line in shown.splitlines() if set(line) == {" ", "^"}] == [3, 6, 6]
+
+
+def test_the_same_figure_gives_the_same_files(given, tmp_path, monkeypatch):
+    """The page holds its figures, and is the same whenever it is written in one day."""
+    saved = []
+    for now in ("0", "100"):
+        monkeypatch.setenv("SOURCE_DATE_EPOCH", now)
+        saved.append(Gallery(tmp_path).add("drop", tr.report.drop_rate_table(given["drop_rate_table"])))
+    assert saved[0] == saved[1]

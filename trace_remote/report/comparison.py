@@ -35,7 +35,7 @@ def _share_axis(axes: Axes, rows: list[str], shares: xr.Dataset, *, has_counts: 
         heights = np.arange(len(rows)) + offset
         has_share = shown.attn_share.notnull().values
         axes.hlines(heights[has_share], shown.low[has_share], shown.high[has_share], color=colour, linewidth=0.9)
-        marks.note_missing(axes, 52, heights[~has_share], color=colour)
+        marks.note_missing(axes, 40, heights[~has_share], color=colour)
         for height, count in zip(heights, shown.n_facts.values, strict=True) if has_counts else ():
             axes.annotate(f"n={count:.0f}", (104, height), va="center", color=colour, annotation_clip=False)
         axes.plot(shown.attn_share, heights, marker, color=colour, markersize=3, label=experiment.capitalize())
@@ -60,7 +60,7 @@ def share_intervals(shares: Results | xr.DataArray, *, ax: Ax = None) -> Figure:
     """
     shares = inputs.SHARES.of_all(shares)
     names = marks.short_names(shares.model.values, 22)
-    title = "Attention's share of early recall at the last subject token, in the first half of the layers, "
+    title = "Attention's share of early recall at the last subject token, from layer 1 to the model's middle, "
     title += "with 95% intervals over n facts"
     title += "".join(f". {sentence}" for sentence in shares.attrs.get("measures", ()))
     with canvas(ax, title, (COLUMN, 0.85 + marks.row_height(names, 0.42) * len(names))) as sheet:
@@ -107,7 +107,7 @@ def robustness_panel(shares: Results | xr.DataArray, *, ax: Ax = None) -> Figure
     """
     shares = inputs.VARIED_SHARES.of_all(shares)
     title, models = (
-        "Attention's share of recall in the first half of the layers, under other choices",
+        "Attention's share of recall from layer 1 to the model's middle, under other choices",
         list(shares.model.values),
     )
     with _panels(ax, title, models, ("Attention's share (%)", ""), left=1.05) as sheet:

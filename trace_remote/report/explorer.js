@@ -24,7 +24,7 @@
 
   function placeOf(fact, module, row, layer) {
     const [first, last] = [module.first[layer], module.last[layer]];
-    return `at “${visible(fact.tokens[row])}”, ${first === last ? `layer ${first}` : `layers ${first} to ${last}`}`;
+    return `at “${visible(fact.tokens[row]).trim()}”, ${first === last ? `layer ${first}` : `layers ${first} to ${last}`}`;
   }
 
   function reading(fact, level) {

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from trace_remote import analysis
@@ -60,7 +61,7 @@ def sections(
                 "There is no drop rate, since restoration and severing were measured in different ways."
             )
         elif "restoration" in datasets and (both := [model for model in severing.model.values if model in aie.model]):
-            rates = analysis.drop_rate(aie, severing.sel(model=both))
+            rates = analysis.drop_rate(aie, severing.sel(model=both)).assign(n_facts=severed.n_facts)
             content["drop_rates"] = tables.drop_rate_rows(rates)
             content["drop_figure"] = gallery.add("drop-rate", figures.drop_rate_table(rates))
     if "knockout" in datasets:
@@ -114,10 +115,11 @@ def _with_measurements(datasets: dict[str, xr.Dataset]) -> tuple[dict[str, xr.Da
 def _restoration_peaks(aie: xr.Dataset) -> dict[str, list[list[str]]]:
     measure, aie = analysis.measure_of(aie), aie.dropna("role", how="all", subset=["aie"])
     is_subject = aie.role.values == "subject_last"
+    chosen = {"subject": np.flatnonzero(is_subject).squeeze(), "others": np.flatnonzero(~is_subject)}
     return {
         name: peak_rows(aie.isel(role=roles), f"AIE ({measure.unit})", measure.scale)
-        for name, roles in (("subject", is_subject), ("others", ~is_subject))
-        if roles.any()
+        for name, roles in chosen.items()
+        if roles.size
     }
 
 

@@ -43,13 +43,15 @@ def drop_rate_rows(rates: Results) -> list[list[str]]:
     if rates.sizes["severed"] < 2:
         raise TraceError("This shows both ways of severing: keep both in the selection.")
     rows = [["Model", "Severed", "Peak", "Its window", "Drop, all layers (%)", "Drop, peak alone (%)"]]
+    counts = ["n_facts"] if "n_facts" in rates else []
+    rows[0] += ["Facts"] * len(counts)
     for model in rates.model.values:
         for module in rates.module.values:
             shown = rates.sel(model=model, module=module)
             cells = [shown.sel(severed=severed) for severed in shown.severed.values]
             drops = [with_interval(cell.drop_rate, cell.low, cell.high) for cell in cells]
             peak = layers_named(shown.peak_layer, shown.peak_layer), layers_named(shown.first_layer, shown.last_layer)
-            rows.append([str(model), NAMES[module], *peak, *drops])
+            rows.append([str(model), NAMES[module], *peak, *drops, *(f"{float(shown[n]):.0f}" for n in counts)])
     return rows
 
 
