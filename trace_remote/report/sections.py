@@ -240,6 +240,6 @@ def _said(runs: list[RunInView], experiment: str, setting: str, model: str | Non
 def _report_options(knockout: dict[str, Any]) -> list[Option]:
     if not knockout.get("corpus"):
         return []
-    chosen = {"--corpus": (knockout["corpus"], None), "-k": (knockout["k"], K)}
+    chosen: dict[str, Any] = {"--corpus": (knockout["corpus"], None), "-k": (knockout["k"], K)}
     chosen["--threshold"] = (knockout["threshold"], THRESHOLD)
     return [(flag, str(value)) for flag, (value, default) in chosen.items() if value != default]

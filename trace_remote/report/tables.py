@@ -146,7 +146,7 @@ def finding_rows(summary: xr.Dataset, variable: str, *labels: str) -> list[list[
     for names, group in table.groupby(list(labels), sort=False):
         if group.n_facts.max():
             numbers = zip(group[variable], group.low, group.high, group.n_facts, strict=True)
-            cells = [f"{with_interval(*share, digits=0)}, on {counted(count)}" for *share, count in numbers]
+            cells = [f"{with_interval(mean, low, high, 0)}, on {counted(count)}" for mean, low, high, count in numbers]
             verdict = group.verdict.iloc[0]
             rows.append([*map(str, names), *cells, FINDINGS.get(verdict, verdict)])
     return rows
