@@ -11,6 +11,7 @@ import sys
 import pandas as pd
 
 import trace_remote as tr
+from trace_remote.analysis.brackets import with_interval
 from trace_remote.analysis.intervals import summarise
 
 MODELS = [
@@ -56,8 +57,7 @@ def study(name):
 
 
 def shown(cell, name, scale=100):
-    value, low, high = (scale * float(cell[column]) for column in (name, "low", "high"))
-    return f"{value:z.1f} [{low:z.1f}, {high:z.1f}]"
+    return with_interval(*(scale * cell[column] for column in (name, "low", "high")))
 
 
 def claims(results):

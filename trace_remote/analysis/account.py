@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import xarray as xr
 
+from trace_remote.analysis.brackets import with_interval
 from trace_remote.analysis.controls import ENOUGH_FACTS
 from trace_remote.analysis.measure import measure_of
 from trace_remote.analysis.share_verdicts import MODULE_NAMES
+from trace_remote.layer_names import layers_named
 from trace_remote.windows import stages
 
 AFTER_FIRST = {
@@ -21,15 +22,6 @@ AFTER_FIRST = {
     "unclear": "it is unclear which module supplies the fact",
 }
 _ONE = {"attn": "attention", "mlp": "MLP"}
-
-
-def named_layers(layers: range) -> str:
-    return f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]} to {layers[-1]}"
-
-
-def with_interval(value: Any, low: Any, high: Any, digits: int = 1) -> str:
-    value, low, high = (f"{float(number):z.{digits}f}" for number in (value, low, high))
-    return f"{value} [{low}, {high}]" if math.isfinite(float(low) + float(high)) else value
 
 
 class Account:
@@ -44,8 +36,12 @@ class Account:
     def _size(self, restored: str, stage: str, pinned: str) -> str:
         return self._summary.size_class.sel(restored=restored, stage=stage, pinned=pinned).item()
 
-    def _amount(self, *values: Any) -> str:
-        return with_interval(*(self._measure.scale * value for value in values), 1 + (self._measure.unit == "nats"))
+    def _amount(self, mean: Any, low: Any, high: Any) -> str:
+        scale = self._measure.scale
+        return with_interval(scale * mean, scale * low, scale * high, digits=1 + (self._measure.unit == "nats"))
+
+    def _named(self, stage: str) -> str:
+        return layers_named(self._layers[stage][0], self._layers[stage][-1])
 
     def _effect(self, restored: str, stage: str, pinned: str) -> str:
         cell = self._summary.sel(restored=restored, stage=stage, pinned=pinned)
@@ -111,7 +107,7 @@ class Account:
 
     def _stage(self, stage: str) -> str:
         return (
-            f"In {named_layers(self._layers[stage])}, the MLPs {self._verb} {self._effect('mlp', stage, 'other')} with "
+            f"In {self._named(stage)}, the MLPs {self._verb} {self._effect('mlp', stage, 'other')} with "
             f"attention pinned, and attention {self._effect('attn', stage, 'other')} with the MLPs pinned. "
             f"Together they {self._verb} {self._effect('both', stage, 'nothing')}."
         )
@@ -126,7 +122,7 @@ class Account:
         failed = [words for words, cell in controls.items() if self._size(module, *cell) == "little"]
         whole, later, pinned = (self._effect(module, *cell) for cell in (("early", "nothing"), *controls.values()))
         return (
-            f"A window over {MODULE_NAMES[module]} of {named_layers(self._layers['early'])} {self._verb}s {whole}. "
+            f"A window over {MODULE_NAMES[module]} of {self._named('early')} {self._verb}s {whole}. "
             f"Without layer 0 that is {later}, and with {MODULE_NAMES[other]} pinned it is {pinned}."
         ) + f" So it {' and '.join(failed)}." * bool(failed)
 

@@ -37,7 +37,7 @@ def cautions(datasets: dict[str, xr.Dataset]) -> list[str]:
         (single.model.item(), settings_of(single)) for dataset in datasets.values() for single in each_model(dataset)
     ]
     for model in dict.fromkeys(name for name, _ in measured):
-        for setting in ("weights", "adapter", "state", "chat", "bos"):
+        for setting in ("weights", "adapter", "state", "chat", "bos", "lead_in"):
             if len({str(run.get(setting)) for name, run in measured if name == model}) > 1:
                 found.append(f"The experiments on {model} differ in its {setting}: they are not of one model.")
     first = next((name for name, measure in measures.items() if measure.tells_weakness), None)

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import xarray as xr
 
 from trace_remote.analysis.copies import originals
 from trace_remote.analysis.inputs import Results, dataset_of
-from trace_remote.analysis.intervals import by_model, summarise, summarise_ratio, summarise_ratio_difference
+from trace_remote.analysis.intervals import (
+    by_model,
+    effect_bounds,
+    summarise,
+    summarise_ratio,
+    summarise_ratio_difference,
+)
 from trace_remote.analysis.measure import measure_of
 from trace_remote.analysis.recall import ALIKE_POINTS, SMALLEST_EFFECT
 from trace_remote.errors import TraceError
@@ -63,8 +70,8 @@ def _supplier(sizes: xr.DataArray, lead: xr.Dataset) -> str:
 
 
 def _summary(controls: xr.Dataset) -> xr.Dataset:
-    facts = fact_controls(controls)
-    total, effect = summarise(facts.total, "total"), summarise(facts.effect, "effect")
+    facts, mean = fact_controls(controls), partial(summarise, bounds=effect_bounds(measure_of(controls).score))
+    total, effect = mean(facts.total, "total"), mean(facts.effect, "effect")
     share = 100 * summarise_ratio(facts.effect, facts.total.broadcast_like(facts.effect), "share")
     count = facts.total.count()
     can_tell = (count >= ENOUGH_FACTS) & (total.low > 0) & (total.total > SMALLEST_EFFECT)
@@ -73,7 +80,7 @@ def _summary(controls: xr.Dataset) -> xr.Dataset:
     later = facts.effect.sel(stage="later", pinned="other", drop=True)
     lead = summarise(later.sel(restored="mlp", drop=True) - later.sel(restored="attn", drop=True), "lead")
     parts = [effect, _named(share.where(total.low > 0), "share"), _named(total, "total")]
-    parts += [_named(summarise(facts.single, "single"), "single")] if "single" in facts else []
+    parts += [_named(mean(facts.single, "single"), "single")] if "single" in facts else []
     return xr.merge(parts, compat="override", join="exact").assign(
         size_class=size,
         supplier=np.array(_supplier(size.sel(stage="later"), lead), dtype=object),
@@ -119,10 +126,10 @@ def _parts(controls: xr.Dataset, ids: dict[str, str]) -> xr.Dataset:
 def _difference(first: xr.Dataset, second: xr.Dataset, tests: int) -> xr.Dataset:
     shared = (first.total.notnull() & second.total.notnull()).any("part")
     is_paired = int(shared.sum()) >= ENOUGH_FACTS
-    ratios = [(side.effect, side.total) for side in (s.where(shared) if is_paired else s for s in (first, second))]
-    found = summarise_ratio_difference(*ratios, "difference")
+    one, other = ((side.effect, side.total.where(shared | (not is_paired))) for side in (first, second))
+    found = summarise_ratio_difference(one, other, "difference")
     # Among many comparisons, some 95% interval is bound to miss 0.
-    strict = summarise_ratio_difference(*ratios, "difference", level=1 - 0.05 / tests)
+    strict = summarise_ratio_difference(one, other, "difference", level=1 - 0.05 / tests)
     found = found.assign({name: 100 * found[name] for name in ("difference", "low", "high")})
     finding = xr.where(strict.low > 0, "more", xr.where(strict.high < 0, "less", "unclear"))
     finding = xr.where((found.low > -ALIKE_POINTS) & (found.high < ALIKE_POINTS), "alike", finding)
@@ -159,7 +166,7 @@ def control_differences(controls: Results) -> xr.Dataset:
     if not pairs:
         raise TraceError("There is only one model here: study two or more to compare them.")
     tests = len(pairs) * len(PARTS)
-    found = [_difference(*(parts.sel(model=name, drop=True) for name in pair), tests) for pair in pairs]
+    found = [_difference(parts.sel(model=a, drop=True), parts.sel(model=b, drop=True), tests) for a, b in pairs]
     first, second = (("pair", list(names)) for names in zip(*pairs, strict=True))
     return xr.concat(found, "pair").assign_coords(first=first, second=second)
 

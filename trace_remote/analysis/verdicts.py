@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 import xarray as xr
 
-from trace_remote.analysis.account import AFTER_FIRST, Account, with_interval
+from trace_remote.analysis.account import AFTER_FIRST, Account
+from trace_remote.analysis.brackets import with_interval
 from trace_remote.analysis.cautions import cautions, unusual_measures
 from trace_remote.analysis.controls import ENOUGH_FACTS, VARIED, control_differences, control_effects, varied_controls
 from trace_remote.analysis.early import early_effects, effects_of
@@ -47,7 +48,7 @@ def verdicts(effects: xr.DataArray | Results) -> list[str]:
     is_result = not isinstance(effects, xr.DataArray) and (
         not isinstance(effects, xr.Dataset) or holds(effects, "n_tokens")
     )
-    results = by_experiment(effects) if is_result else {}  # type: ignore[arg-type]
+    results = by_experiment(effects) if is_result else {}
     if (controls := results.get("controls")) is None:
         early = effects_of(effects)
         measures = (f"{measure}." for measure in early.attrs.get("measures", ()))
@@ -138,7 +139,8 @@ def _about_pairs(pairs: xr.Dataset, noun: str) -> str:
         widest = pairs.isel(abs(pairs.difference).where(differs).argmax(...))
         sign = 1 if widest.finding == "more" else -1
         more, less = [widest["first"].item(), widest["second"].item()][::sign]
-        amount = with_interval(sign * widest.difference, *sorted([sign * widest.low, sign * widest.high]), 0)
+        low, high = sorted([sign * widest.low, sign * widest.high])
+        amount = with_interval(sign * widest.difference, low, high, digits=0)
         which = f"{count} of the {total} pairs differ. Most of all, " if total > 1 else ""
         facts = f"on {int(widest.n_facts)} shared facts" if widest.paired else "each on its own facts"
         return (

@@ -47,7 +47,7 @@ class Goal:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None and (
-                isinstance(value, bool) or not isinstance(value, Real) or not 0 < value < math.inf
+                isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf
             ):
                 raise TraceError(f"{name} is {value!r:.60}: give a number above 0, as in {name}=2.")
 
@@ -129,11 +129,16 @@ class Pacer:
     def _samples(self, experiments: Sequence[Any], most: int) -> int:
         """One, unless the goal takes more facts than there are: then that much work, spread over those."""
         noisy = next(filter(_has_usual_noise, experiments))
+
+        def runner(samples: int) -> Runner:
+            return Runner(self._model, with_samples([noisy], samples)[0], self._store)
+
         for samples in range(1, Noise.samples):  # a study that has begun goes on as it began
-            if (run := Runner(self._model, *with_samples([noisy], samples), self._store).run) and run.fact_ids():
+            if (run := runner(samples).run) and run.fact_ids():
                 return samples
 
-        pilot, records, samples = Runner(self._model, *with_samples([noisy], 1), self._store), {}, Noise.samples
+        pilot, samples = runner(1), Noise.samples
+        records: dict[str, Record] = {}
         if math.isfinite(self._deadline):
             records, affordable = self._time(pilot, with_samples(experiments, 1), most)
             samples = min(samples, max(1, affordable // len(self._choose(min(most, max(1, affordable))))))

@@ -151,8 +151,8 @@ def study(
     most = (None if goal else USUAL_FACTS) if n == "auto" else n
 
     if goal:
-        require_count("n", most or 1, 10**9)
         goal.require_fit(experiments, shard.count)
+        require_count("n", most := len(facts) if most is None else most, 10**9)
         with in_memory(model) as loaded:
 
             @functools.cache
@@ -162,9 +162,9 @@ def study(
                     announce(loaded.name, chosen, facts, count, progress)
                 return chosen
 
-            most = len(facts) if most is None else most
-            chosen, results = Pacer(loaded, store, first, goal, started).run(experiments, samples, most, progress)
-        return Study(chosen, chosen.stored | results, True)
+            taken, results = Pacer(loaded, store, first, goal, started).run(experiments, samples, most, progress)
+            announce(loaded.name, taken, facts, None, progress)
+        return Study(taken, taken.stored | results, True)
 
     finder = remembered(model)
     if finder and (chosen := stored_choice(finder, facts, most, store, keep_copies, keep_unknown)) is not None:

@@ -19,6 +19,7 @@ import zstandard
 from nnsight import CONFIG
 
 from trace_remote.errors import TraceError, UnreachableError, first_line
+from trace_remote.models.names import read_name
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,8 @@ class Server:
 
     def deployment(self, name: str, revision: str | None = None) -> Deployment:
         """:meta private:"""
-        deployments = self.deployments()
+        named, deployments = read_name(name, revision=revision), self.deployments()
+        name, revision = named.source, named.revision
         for deployment in deployments:
             if deployment.name.lower() == name.lower() and (deployment.revision or "main") == (revision or "main"):
                 return deployment
