@@ -1,6 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST_ON_2_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+NDIF_PREFIX ?= .ndif
+NDIF_ENV := $(abspath $(NDIF_PREFIX))/env
+# conftest.py makes the groups, and puts the longest first.
+PYTEST_ON_2_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations 10
+# The tests and the NDIF server start many processes, which should not each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow lint docs ndif-up ndif-down
 
@@ -10,10 +15,8 @@ run: .venv/installed
 test: .venv/installed
 	$(PYTEST_ON_2_CORES) -m "not slow"
 
-# The docstrings' examples share one model and one store, so they run in one process.
 test-slow: .venv/installed
-	$(PYTEST_ON_2_CORES) -m slow --ignore tests/test_tutorial.py
-	$(BIN)/pytest --doctest-modules trace_remote tests/test_tutorial.py
+	$(PYTEST_ON_2_CORES) -m slow --doctest-modules trace_remote tests/test_*.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -28,7 +31,7 @@ docs: .venv/installed
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --doctree-dir build/doctrees docs build/site
 	@echo "The manual: build/site/index.html"
 
-ndif-up: .venv/installed
+ndif-up: .venv/installed $(NDIF_ENV)/bin/ndif
 	$(BIN)/python tests/ndif_server/control.py up
 
 ndif-down: .venv/installed
@@ -39,3 +42,8 @@ ndif-down: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+$(NDIF_ENV)/bin/ndif:
+	@command -v micromamba >/dev/null || { echo "The NDIF server is installed with micromamba: put it on PATH."; exit 1; }
+	micromamba create -qy --no-pyc -p $(NDIF_ENV) -c conda-forge python=3.12 pip 'pytorch=2.13.0=cpu*' redis-server minio-server
+	$(NDIF_ENV)/bin/pip install --quiet --no-compile 'ndif[api,ray]==0.1.2' nnsight==0.8.0 transformers==5.22.2

@@ -13,6 +13,31 @@ for variable in ("NDIF_HOST", "TRACE_REMOTE_DATA_URL", "TRACE_REMOTE_WIKIPEDIA")
 os.environ.pop("NDIF_API_KEY", None)
 
 EXAMPLE_NAMES = {"model", "fact", "facts", "store"}
+LONGEST_FIRST = [
+    "test_ndif",
+    "test_command",
+    "examples",
+    "test_reference",
+    "test_tutorial",
+    "test_editors",
+    "test_harm",
+]
+"""Groups of tests that must start early, or one core would be left to finish them alone."""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share fixtures, and so do all the examples, so each such group goes to one process."""
+
+    def group(item):
+        return "examples" if isinstance(item, pytest.DoctestItem) else item.path.stem
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+        if group(item) == "examples":
+            item.add_marker("slow")
+    yield
+    items.sort(key=lambda item: [*LONGEST_FIRST, group(item)].index(group(item)))
 
 
 @pytest.fixture(scope="session", autouse=True)

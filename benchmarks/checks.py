@@ -1,55 +1,89 @@
-"""What an edit's checks refuse and cost, on CounterFact's records from `--first` on.
+"""What the checks of the default edit refuse and cost, on CounterFact's records from `--first` on.
 
-python benchmarks/checks.py [MODEL] [-n 100]    refusals, and the scores of the edits that pass
-python benchmarks/checks.py --time -n 10        each edit's time with the checks and without them
+python benchmarks/checks.py [MODEL] [-n 100] [--first 0] [--layer L --strength S]
+
+Each record is edited in once. The edit's bare time is that of its first try, less the guarding of look-alikes, which is
+what `check=False` would compute. All the rest is charged to the checks: probes, guards, repairs and retries.
+Every line gives the totals so far. The scores are of the edits that pass, on the neighbours that were no probes.
 """
 
 import argparse
+import time
+from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
-import xarray as xr
-from common import seconds
+import numpy as np
 
 import trace_remote as tr
-from trace_remote.editing.harm import MOST_NEIGHBOURS
+from trace_remote.editing import attempt, harm, retries
+from trace_remote.editing.methods import value_editing
 
 COUNTERFACT = Path(__file__).parents[2] / "shared" / "data" / "counterfact.json"
-OPTIONS = {"all checks": {}, "no probes": {"probe": False}, "no checks": {"check": False}}
+PARTS = {
+    "whole": [(tr, "edit")],
+    "checked": [(retries, "_harmless"), (harm.Prober, "__init__")],
+    "tries": [(attempt.Attempt, "propose")],
+    "guards": [(value_editing, "guarded"), (value_editing, "sparing")],
+}
 
 
-def edit_or_refusal(model, request, **options):
-    try:
-        return tr.edit(model, request, **options)
-    except tr.TraceError as error:
-        return error
+def clocks():
+    return np.array([time.perf_counter(), time.process_time()])
 
 
-def refusals(model, requests):
-    scored, gentler = [], 0
-    for number, request in enumerate(requests):
-        edit = edit_or_refusal(model, request)
-        if isinstance(edit, tr.TraceError):
-            print(number, edit, flush=True)
-            continue
-        (made,) = edit.requests
-        gentler += made["strength"] < tr.Editor().on(model).strength
-        print(number, request.text, made["strength"], sum(probe["spread"] for probe in made["probes"]), flush=True)
-        unseen = replace(request, neighbours=request.neighbours[MOST_NEIGHBOURS:])
-        results = tr.evaluate(model, unseen, generate=False, edit=edit)
-        scored.append(results.assign_coords(model=["unedited", "edited"]))
-    print(f"{len(requests) - len(scored)} of {len(requests)} refused; {gentler} passed at a lower strength")
-    results = xr.concat(scored, "prompt", data_vars="minimal", coords="minimal", compat="override", join="outer")
-    print(tr.analysis.edit_scores(results)[["ES", "PS", "PS_low", "PS_high", "NS"]].to_dataframe().round(1).to_string())
+def timed_edit(model, request, options):
+    """The edit or its refusal; the number of tries; and its bare time and that of its checks, by both clocks."""
+    spent = {part: [] for part in PARTS}
+
+    def timed(part, function):
+        def call(*args, **kwargs):
+            started, is_first_try = clocks(), not spent["tries"]
+            try:
+                return function(*args, **kwargs)
+            finally:
+                if part != "guards" or is_first_try:
+                    spent[part].append(clocks() - started)
+
+        return call
+
+    with ExitStack() as stack:
+        for part, places in PARTS.items():
+            for owner, name in places:
+                stack.enter_context(patch.object(owner, name, timed(part, getattr(owner, name))))
+        try:
+            edit = tr.edit(model, request, **options)
+        except tr.RefusedEditError as refusal:
+            edit = refusal
+    checks = sum(spent["checked"]) - spent["tries"][0] + sum(spent["guards"])
+    return edit, len(spent["tries"]), np.array([spent["whole"][0] - checks, checks])
 
 
-def times(model, requests):
-    edit_or_refusal(model, requests[-1], check=False)  # lays the weights out for the backward pass
-    totals = dict.fromkeys(OPTIONS, 0.0)
-    for request in requests:
-        for name, options in OPTIONS.items():
-            totals[name] += seconds(edit_or_refusal, model, request, **options)[0]
-        print(", ".join(f"{name}: {took:.1f} s" for name, took in totals.items()), flush=True)
+def main(model, requests, options):
+    tr.edit(model, requests[0], check=False, **options)  # fills the cache, and lays out the weights for gradients
+    counts, times, scores = Counter(), np.zeros((2, 2)), []
+    for done, request in enumerate(requests, 1):
+        edit, tries, took = timed_edit(model, request, options)
+        times += took
+        if isinstance(edit, tr.RefusedEditError):
+            counts["refused"] += 1
+            print(edit)
+        else:
+            counts.update(retried=int(tries > 1), repaired=int(edit.requests[0]["repairs"] > 0))
+            unseen = replace(request, neighbours=request.neighbours[harm.MOST_NEIGHBOURS :])
+            results = tr.evaluate(model, unseen, generate=False, edit=edit)
+            scores.append(tr.analysis.edit_scores(results)[["ES", "PS", "NS"]].to_array().values)
+        (wall, cpu), (wall_share, cpu_share) = times.sum(0) / done, times[1] / times[0]
+        means = zip(("ES", "PS", "NS"), np.nanmean(scores, 0) if scores else (), strict=False)
+        print(
+            f"{done} records: {counts['refused']} refused, {counts['retried']} passed on a retry, "
+            f"{counts['repaired']} repaired. An edit takes {wall:.1f} s ({cpu:.1f} s of CPU); the checks add "
+            f"{wall_share:.1%} ({cpu_share:.1%} of CPU; {took[1, 1] / took[0, 1]:.0%} to this one).",
+            ", ".join(f"{name} {before:.1f} to {after:.1f}" for name, (before, after) in means),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
@@ -57,6 +91,8 @@ if __name__ == "__main__":
     parser.add_argument("model", nargs="?", default="openai-community/gpt2-medium")
     parser.add_argument("-n", type=int, default=100)
     parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--time", action="store_true")
+    parser.add_argument("--layer", type=int, help="with --strength, this skips the sweep")
+    parser.add_argument("--strength", type=float)
     args = parser.parse_args()
-    (times if args.time else refusals)(tr.load(args.model), tr.read_edits(COUNTERFACT)[args.first :][: args.n])
+    chosen = tr.read_edits(COUNTERFACT)[args.first :][: args.n]
+    main(tr.load(args.model), chosen, {"layer": args.layer, "strength": args.strength})

@@ -1,6 +1,7 @@
 """Each editor gives the oracle's change, in every family."""
 
 import math
+from dataclasses import replace
 
 import edit_oracle as oracle
 import families
@@ -12,9 +13,11 @@ import trace_remote as tr
 from trace_remote.backends.local import overlay
 from trace_remote.data.bundled import noise_subjects
 from trace_remote.editing import harm, lookalikes, retries, statistics
+from trace_remote.editing.methods import value_editing
 from trace_remote.editing.statistics import Statistics
 from trace_remote.editing.texts import own_text, prefixes
 from trace_remote.engine.changes import product
+from trace_remote.engine.editing.greedy import write_greedily
 from trace_remote.engine.text.generation import sample_texts
 
 REQUESTS = [
@@ -83,7 +86,9 @@ def test_family_edits_and_traces_like_the_oracle(name, monkeypatch):
         if name in ("gpt2", "bloom", "opt"):
             assert_restoration(found, truth, window=3)
         samples = [{"start": start, "length": 14, "seed": [0]} for start in (theirs.prompts[0], theirs.essence)]
-        for sample, written in zip(samples, model.compute(sample_texts, samples, 1), strict=True):
+        texts = model.compute(sample_texts, samples, 1)
+        assert model.compute(write_greedily, samples) == texts
+        for sample, written in zip(samples, texts, strict=True):
             start = len(sample["start"])
             assert written[start:] == hf(torch.tensor([written])).logits[0, start - 1 : -1].argmax(1).tolist()
 
@@ -137,6 +142,37 @@ def test_a_probed_rome_holds_look_alikes_still(monkeypatch):
     assert_close(product(change), oracle.fitted_rome(hf, projection, theirs, ridged_moment(model, hf, path), 2, held))
     keys = torch.stack([oracle.seen(hf, projection, [ids])[0][0, -1] for ids in held])
     assert (keys @ product(change).T).norm() < 0.1 * (keys @ unchecked(model, request, method)[path].T).norm()
+
+
+def test_guards_spare_look_alikes_and_take_nothing_from_memits_own_change(monkeypatch):
+    monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3,))  # so the prompt's key is the mean key
+    model, hf, request = load("gpt2", n_inner=320), families.build("gpt2", n_inner=320), REQUESTS[1]
+    first = tr.Editor(tr.Memit(layer=1, clamp=1), tokens=4000).on(model)
+    path = first.matrix_name((1, "mlp"))
+    free, held = (product(each.propose([request])[path]) for each in (first, first.gentler([request], [])))
+    names = [request.subject, *(guard.subject for guard in lookalikes.guards(model, request))]
+    seen = [oracle.seen(hf, hf.get_submodule(path), [ids]) for ids in model.tokenizer(names)["input_ids"]]
+    own_key, *keys = (each[0][0, -1] for each in seen)
+    assert_close(held @ own_key, free @ own_key)
+    assert (torch.stack(keys) @ held.T).norm() < 0.2 * (torch.stack(keys) @ free.T).norm()
+
+
+def test_a_gentler_try_goes_on_from_the_stronger_one(monkeypatch):
+    monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3, 3, 6))
+    model, request = load("llama"), REQUESTS[0]
+    first = tr.Editor(tr.Rome(layer=1, clamp=2), tokens=TOKENS).on(model)
+    gentler = first.gentler([], [request])
+
+    def shift(attempt):
+        ((found, _),) = attempt.propose([request]).values()
+        return found
+
+    strong, anew = shift(first), shift(gentler.afresh())
+    few = replace(gentler.afresh(), method=replace(first.method, steps=1 + value_editing.RETRY_STEPS))
+    warm, cold = shift(gentler), shift(few)
+    assert float(warm.norm()) == pytest.approx(float(strong.norm()) / 2, rel=1e-3)
+    assert not warm.equal(anew)
+    assert (warm - strong / 2).norm() < (cold - strong / 2).norm()
 
 
 @pytest.mark.parametrize("guard", [0, 0.5])

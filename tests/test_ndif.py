@@ -287,3 +287,7 @@ def test_heads_edges_patches_and_swaps_in_a_sandbox(trained, tmp_path, monkeypat
     assert_same(there["edge_knockout"], here["edge_knockout"])
     assert here["variation_swap"].score_restored.notnull().all()
     np.testing.assert_allclose(there["variation_swap"].score_restored, here["variation_swap"].score_restored, atol=1e-3)
+    swap, score = tr.Swap(pool, samples=2), tr.LogitDifference(pool)
+    there, here = (tr.patch(model, pool[:2], branches, corruption=swap, score=score) for model in models)
+    assert here.score_patched.notnull().all()
+    np.testing.assert_allclose(there.score_patched, here.score_patched, atol=1e-3)

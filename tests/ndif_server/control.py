@@ -2,7 +2,8 @@
 
     python tests/ndif_server/control.py up | down | restart-api
 
-It lives in `.ndif`, or in NDIF_PREFIX. `down` stops only the processes that `up` started, and their descendants.
+`make ndif-up` installs it in `.ndif`, or in NDIF_PREFIX.
+`down` stops only the processes that `up` started, and their descendants.
 """
 
 import json
@@ -38,6 +39,7 @@ def environment():
         "HF_HOME": HF_HOME,
         "PYTHONPATH": str(HERE),
         "OMP_NUM_THREADS": os.environ.get("NDIF_THREADS", "1"),
+        "RAY_worker_niceness": "0",  # at Ray's 15, a model on a busy machine gets too little time to start
         # Nothing may call out: no telemetry, no update check, no cloud metadata.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -62,18 +64,6 @@ def environment():
         "NDIF_DEFAULT_EXECUTION_TIMEOUT_SECONDS": "600",
         "NDIF_AUTOSCALING_MAX_REPLICAS": "1",
     }
-
-
-def install():
-    if (BIN / "ndif").exists():
-        return
-    if not shutil.which("micromamba"):
-        sys.exit("The NDIF server is installed with micromamba: put it on PATH.")
-    packages = ["python=3.12", "pip", "pytorch=2.13.0=cpu*", "redis-server", "minio-server"]
-    subprocess.run(["micromamba", "create", "-qy", "-p", BIN.parent, "-c", "conda-forge", *packages], check=True)
-    subprocess.run(
-        [BIN / "pip", "install", "-q", "ndif[api,ray]==0.1.2", "nnsight==0.8.0", "transformers==5.22.2"], check=True
-    )
 
 
 def run(*command, **variables):
@@ -154,7 +144,6 @@ def up():
     if is_up():
         return
     down()
-    install()
     (PREFIX / "home").mkdir(exist_ok=True)
     (PREFIX / "home" / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks for cloud metadata
     subprocess.run(["ray", "get-auth-token", "--generate"], env=environment(), capture_output=True, check=True)

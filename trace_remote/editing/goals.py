@@ -55,6 +55,7 @@ def goal_of(model: Model, request: EditRequest, prefixes: Sequence[str]) -> Goal
         "norm": 1.0,
         "clamp": 1.0,
         "reader": None,
+        "start": None,
     }
 
 

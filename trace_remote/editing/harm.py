@@ -11,13 +11,14 @@ import regex
 
 from trace_remote.data.fact import find_whole
 from trace_remote.editing.lookalikes import NEIGHBOUR, probes
-from trace_remote.engine.text.generation import Sample, sample_texts
+from trace_remote.engine.editing.greedy import write_greedily
 from trace_remote.errors import TraceError
 from trace_remote.experiments.answers import Reply, continuation, replies
 
 if TYPE_CHECKING:
     from trace_remote.data.request import EditRequest
     from trace_remote.engine.changes import Changes
+    from trace_remote.engine.text.generation import Sample
     from trace_remote.engine.text.scoring import Continuation
     from trace_remote.models.model import Model
 
@@ -112,24 +113,25 @@ def _starts(model: Model, request: EditRequest) -> list[tuple[int, ...]]:
 def _loops(model: Model, starts: list[_Start]) -> dict[_Start, str]:
     """Those that go on in a loop, with their text. A glance rules out most, at a fraction of the cost."""
 
-    def written(chosen: list[_Start], phrases: int) -> dict[_Start, tuple[str, str]]:
+    texts = {start: list(start[1]) for start in starts}
+
+    def write_on(chosen: list[_Start], phrases: int) -> dict[_Start, str]:
+        """All that has then been added to each."""
         samples: list[Sample] = []
         for request, ids in chosen:
             more = phrases * max(GLANCE_TOKENS, len(model.tokens.plain(f" {request.object}")) + 2)
-            samples.append({"start": list(ids), "length": min(len(ids) + more, model.tokens.limit), "seed": [0]})
-        texts = model.compute(sample_texts, samples, 1) if samples else []
-        return {
-            start: (model.tokens.text(ids), model.tokens.continuation(list(start[1]), ids))
-            for start, ids in zip(chosen, texts, strict=True)
-        }
+            length = min(len(ids) + more, model.tokens.limit)
+            samples.append({"start": texts[request, ids], "length": length, "seed": [0]})
+        texts.update(zip(chosen, model.compute(write_greedily, samples) if samples else [], strict=True))
+        return {start: model.tokens.continuation(list(start[1]), texts[start]) for start in chosen}
 
     def repeats(request: EditRequest, text: str) -> bool:
         words = regex.findall(r"\p{L}+", text)
         return request.object in text or len(set(words)) < len(words)
 
-    suspects = [start for start, (_, added) in written(starts, 1).items() if repeats(start[0], added)]
+    suspects = [start for start, added in write_on(starts, 1).items() if repeats(start[0], added)]
     return {
-        start: whole[-160:]
-        for start, (whole, added) in written(suspects, MENTIONS - 1).items()
+        start: model.tokens.text(texts[start])[-160:]
+        for start, added in write_on(suspects, MENTIONS - 1).items()
         if _STUTTER.search(added) or len(find_whole(start[0].object, added)) >= MENTIONS - 1
     }

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from trace_remote.editing.journal import Step
 
 FEW_PREFIXES = slice(2, None, 4)
+RETRY_STEPS = 4
+"""A try at half the strength starts from the stronger try's shift, cut down to size, and so needs few steps."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,11 +79,18 @@ class ValueEditing(Method):
             steps=self.steps, rate=self.rate, stop_below=self.stop_below, drift_weight=self.kl_weight,
             decay=self.decay, clamp=max(repair, 1),
         )  # fmt: skip
-        # The norm stands for the model's state, which differs from one repair to the next.
-        names = [
-            content_id([goal["rows"], goal["target"], goal["clamp"], f"{goal['norm']:.5g}", repair]) for goal in goals
-        ]
+
+        def name_of(goal: Goal, clamp: float) -> str:
+            # The norm stands for the model's state, which differs from one repair to the next.
+            return content_id([goal["rows"], goal["target"], clamp, f"{goal['norm']:.5g}", repair])
+
+        names = [name_of(goal, goal["clamp"]) for goal in goals]
         missing = {name: goal for name, goal in zip(names, goals, strict=True) if name not in context.shifts}
+        stronger = [context.shifts.get(name_of(goal, 2 * goal["clamp"])) for goal in missing.values()]
+        if context.halvings and all(shift is not None for shift in stronger):
+            descent["steps"] = min(self.steps, 1 + RETRY_STEPS)
+            for goal, shift in zip(missing.values(), stronger, strict=True):
+                goal["start"] = shift
 
         def optimise(chosen: list[str]) -> Step:
             shifts = model.compute(find_shifts, self.site, [missing[name] for name in chosen], descent, model.scratch())
@@ -104,8 +113,15 @@ def directions(
     found = context.statistics.solve(site, keys, guard)
     for goal, direction in zip(goals, found, strict=True):
         if goal["rivals"]:
-            rivals = context.model.compute(read_site, [[text] for text in goal["rivals"]], site)["key"].double()
-            solved = context.statistics.solve(site, rivals, guard)
-            overlaps = rivals @ solved.T + torch.eye(len(rivals))
-            direction -= torch.linalg.solve(overlaps, rivals @ direction) @ solved
+            direction[:] = sparing(context, site, goal["rivals"], direction, guard)
     return found
+
+
+def sparing(
+    context: EditContext, site: Site, texts: list[list[int]], direction: torch.Tensor, guard: float
+) -> torch.Tensor:
+    """What `direction`, which is C^-1 k, becomes when the keys at these texts' last tokens are counted in C."""
+    rivals = context.model.compute(read_site, [[text] for text in texts], site)["key"].double()
+    solved = context.statistics.solve(site, rivals, guard)
+    overlaps = rivals @ solved.T + torch.eye(len(rivals))
+    return direction - torch.linalg.solve(overlaps, rivals @ direction) @ solved

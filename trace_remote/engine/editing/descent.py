@@ -32,6 +32,8 @@ class Goal(TypedDict):
     """The most that it may be shifted, over that size. It multiplies the descent's own."""
     reader: torch.Tensor | None
     """(in,): each token is shifted by its key's product with this. Without it, a row's first token is, in full."""
+    start: torch.Tensor | None
+    """(out,): a shift to go on from, in the place of zeros."""
 
 
 class Descent(TypedDict):
@@ -89,9 +91,21 @@ def _descend(model: Any, layout: Layout, site: Site, goals: list[Goal], descent:
     optimiser = torch.optim.Adam([shifts], lr=descent["rate"])
     is_done = torch.zeros(len(goals), dtype=torch.bool)
     original: list[torch.Tensor] = []
+
+    def read() -> tuple[torch.Tensor, ...]:
+        return rerun(shift).split([sum(row["reads"] for row in rows) for rows in groups])
+
+    def clamp() -> None:
+        shifts.data *= (limits / shifts.data.norm(dim=1)).clamp(max=1)[:, None]
+
+    if starts := {index: goal["start"] for index, goal in enumerate(goals) if goal["start"] is not None}:
+        with torch.no_grad():
+            original = list(read()[1::2])
+            shifts[list(starts)] = torch.stack(list(starts.values())).cpu()
+        clamp()
     # The authors' last step only reports the loss.
     for _ in range(descent["steps"] - 1):
-        log_p = rerun(shift).split([sum(row["reads"] for row in rows) for rows in groups])
+        log_p = read()
         original = original or [anchored.detach() for anchored in log_p[1::2]]
         losses = torch.stack(
             [
@@ -106,9 +120,8 @@ def _descend(model: Any, layout: Layout, site: Site, goals: list[Goal], descent:
         (shifts.grad,) = torch.autograd.grad(losses.sum(), shifts)
         previous = shifts.detach().clone()
         optimiser.step()
-        with torch.no_grad():
-            shifts *= (limits / shifts.norm(dim=1)).clamp(max=1)[:, None]
-            shifts[is_done] = previous[is_done]
+        clamp()
+        shifts.data[is_done] = previous[is_done]
     return shifts.detach()
 
 

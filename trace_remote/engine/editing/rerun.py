@@ -141,8 +141,8 @@ def _past(model: Any, layout: Layout, rows: list[ShiftedText], memo: dict[Any, A
 
 
 def _extended(model: Any, layout: Layout, past: Past | None, texts: Sequence[Sequence[int]]) -> Past:
-    ids, mask = (padded(rows).flip(1) for rows in ([text[::-1] for text in texts], [[1] * len(text) for text in texts]))
-    arguments = _arguments(past, ids, mask) if past else _placed(ids, mask)
+    ids, mask = left_padded(texts)
+    arguments = _arguments(past, ids, mask) if past else placed(ids, mask)
     with torch.no_grad():
         return run_trace(model, layout, _cache, **arguments), arguments["attention_mask"]
 
@@ -150,10 +150,15 @@ def _extended(model: Any, layout: Layout, past: Past | None, texts: Sequence[Seq
 def _arguments(past: Past | None, ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
     if past is None:
         return {"input_ids": ids}
-    return {**_placed(ids, torch.cat([past[1], mask], 1)), **_fork(past[0])}
+    return {**placed(ids, torch.cat([past[1], mask], 1)), **_fork(past[0])}
 
 
-def _placed(ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
+def left_padded(texts: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tokens and their mask."""
+    return padded([text[::-1] for text in texts]).flip(1), padded([[1] * len(text) for text in texts]).flip(1)
+
+
+def placed(ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
     positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
     return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "use_cache": True}
 
