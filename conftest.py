@@ -65,6 +65,7 @@ def example_store(example_model, example_facts, tmp_path_factory):
     folder, noise = tmp_path_factory.mktemp("store"), tr.Noise(samples=2)
     for experiment in (tr.restore, tr.sever, tr.restore_heads):
         experiment(example_model, example_facts, noise=noise, store=folder)
+    tr.run(example_model, tr.Controls(noise), example_facts, store=folder)
     for experiment in (tr.knockout, tr.knockout_heads, tr.knockout_edges, tr.lens):
         experiment(example_model, example_facts, store=folder)
     return tr.open_store(folder)

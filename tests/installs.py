@@ -1,6 +1,6 @@
 """Install the committed package as users do, outside the checkout, and run a study in each way that they work.
 
-    python tests/installs.py [oldest] [newest]    # needs uv and Python 3.12; downloads about 6 GB for each
+    python tests/installs.py [oldest] [newest]    # needs uv; downloads about 6 GB for each
 
 The oldest releases that the package admits get a built wheel, and the newest get a git URL. Nothing may be printed but
 the package's own lines. With --tests the test suite runs there too.
@@ -26,7 +26,10 @@ edit = tr.edit(model, request, layer=1, strength=4, tokens=1000)
 assert tr.analysis.edit_scores(tr.evaluate(model, request, edit=edit)).ES[1] == 100
 tr.report.restoration_maps(tr.analysis.aie(study.results["restoration"]))
 """
-OWN_LINE = re.compile(rf"(  )?{MODEL}|  \w+: \d+ facts in|Writing the report|Report: |Noise barely|Out\[\d\]: <")
+OWN_LINE = re.compile(
+    rf"(  )?{MODEL}|  \w+: \d+ facts in|Writing the report|Report: |Noise barely|"
+    r"On \d+ facts?,|The first block|In layers |Out\[\d\]: <"
+)
 
 
 def run(folder, *command):
@@ -79,7 +82,7 @@ def use(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("versions", nargs="*", default=["oldest", "newest"])
-    parser.add_argument("--python", default="3.12")
+    parser.add_argument("--python", default="3.14")
     parser.add_argument("--tests", action="store_true")
     args = parser.parse_args()
     for versions in args.versions:

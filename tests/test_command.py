@@ -39,7 +39,7 @@ def test_a_study_of_bundled_facts_ends_in_a_report(tmp_path, capsys):
     assert str(tmp_path / "report" / "index.html") in capsys.readouterr().out
     page = (tmp_path / "report" / "index.html").read_text()
     assert "not comparable" in page
-    assert page.count("data:image/png") == 6
+    assert page.count("data:image/png") == 8
     for kind in ("restoration", "severing", "gini", "objects-rate", "drop-rate"):
         starts = sorted(path.read_bytes()[:4] for path in tmp_path.glob(f"report/{kind}*"))
         assert starts == [b"%PDF", b"\x89PNG"]

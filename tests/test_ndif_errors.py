@@ -2,6 +2,7 @@
 
 import io
 import time
+from compression import zstd
 from importlib.metadata import version
 from types import SimpleNamespace
 
@@ -9,7 +10,6 @@ import httpx
 import pytest
 import torch
 import xarray as xr
-import zstandard
 
 import trace_remote as tr
 from trace_remote.backends.ndif import failures, server
@@ -52,7 +52,7 @@ class FakeNdif:
             (function, args), _ = self.jobs[int(number)]
             saved = io.BytesIO()
             torch.save({"result": [self.model.call(function, *args)]}, saved)
-            return httpx.Response(200, content=zstandard.compress(saved.getvalue()))
+            return httpx.Response(200, content=zstd.compress(saved.getvalue()))
         return httpx.Response(200, json=self._content(route, number))
 
     def _content(self, route, number):

@@ -125,7 +125,7 @@ def test_raising_n_computes_only_the_new_facts(tiny, tiny_facts, tmp_path, compu
     assert tr.study(tiny, tiny_facts, 2, tmp_path).results["severing"].sizes["prompt"] == 2
     assert (tried, computed) == ([], [])
     tr.study(tiny, tiny_facts[:4], 4, tmp_path)
-    assert (len(tried), len(computed)) == (1, 3)  # one fact, and three experiments on it
+    assert (len(tried), len(computed)) == (1, 4)  # one fact, and four experiments on it
 
 
 def test_large_runs_are_merged_into_files_of_bounded_size(tiny, tiny_facts, tmp_path, computed, monkeypatch):

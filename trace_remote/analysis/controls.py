@@ -106,7 +106,7 @@ def control_effects(controls: Results) -> xr.Dataset:
         (neither has an effect without the other), "neither" or "unclear". `n_facts` and `n_layers` are counts.
 
     Examples:
-        >>> controls = tr.run(model, tr.Controls(tr.Noise(samples=1)), facts)
+        >>> controls = store["controls"]
         >>> tr.analysis.control_effects(controls).supplier.item()  # six facts are too few
         'unclear'
     """
@@ -154,7 +154,7 @@ def control_differences(controls: Results) -> xr.Dataset:
         less that in the model `second`. It comes with `low`, `high`, `finding`, `n_facts` and `paired`.
 
     Examples:
-        >>> controls = tr.run(model, tr.Controls(tr.Noise(samples=1)), facts)
+        >>> controls = store["controls"]
         >>> twins = controls.isel(model=[0, 0]).assign_coords(model=["a", "b"])
         >>> tr.analysis.control_differences(twins).difference.values
         array([[0., 0., 0.]])

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import xarray as xr
 
 from trace_remote.errors import TraceError
 
-Results: TypeAlias = xr.Dataset | Mapping[str, xr.Dataset]
+type Results = xr.Dataset | Mapping[str, xr.Dataset]
 """An experiment's dataset; or a store, or a dict of datasets by their experiments' names."""
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass
-from typing import TypeVar
 
 import numpy as np
 import xarray as xr
@@ -12,8 +11,6 @@ import xarray as xr
 from trace_remote.analysis.inputs import CORRUPTED, Results, dataset_of
 from trace_remote.analysis.intervals import by_fact
 from trace_remote.errors import TraceError
-
-Labelled = TypeVar("Labelled", xr.Dataset, xr.DataArray)
 
 SCORES = {"probability": "p(object)", "log_probability": "log p(object)", "logit_difference": "logit difference"}
 CORRUPTIONS = {"noise": "noise", "swap": "a swapped subject"}
@@ -86,7 +83,7 @@ class Measure:
         """The choices that are not the default."""
         return {name: value for name, value in asdict(self).items() if value != getattr(Measure, name)}
 
-    def label(self, result: Labelled) -> Labelled:
+    def label[Labelled: (xr.Dataset, xr.DataArray)](self, result: Labelled) -> Labelled:
         """As coordinates, which outlast arithmetic and selection, so that a figure can tell what it is given."""
         return result.assign_coords(self.unusual())
 

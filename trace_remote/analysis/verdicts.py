@@ -42,7 +42,7 @@ def verdicts(effects: xr.DataArray | Results) -> list[str]:
         any cautions. Brackets are 95% intervals.
 
     Examples:
-        >>> tr.analysis.verdicts(tr.run(model, tr.Controls(tr.Noise(samples=1)), facts))[0]
+        >>> tr.analysis.verdicts(store["controls"])[0]
         'distilbert/distilgpt2 is unclear: it takes at least 10 facts to say, and it has 6.'
     """
     is_result = not isinstance(effects, xr.DataArray) and (

@@ -7,7 +7,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from trace_remote.data.fact import Fact
 from trace_remote.data.readers.reading import read_edits, read_facts
@@ -20,7 +20,6 @@ from trace_remote.validation import as_flag
 
 SLOW_SECONDS = 1
 """A step that is quicker gets no bar, unless bars were asked for."""
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def model_or_lazy(model: Any) -> Any:
@@ -66,7 +65,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def public(function: Function) -> Function:
+def public[Function: Callable[..., Any]](function: Function) -> Function:
     """Check and convert a function's arguments by their names. Its `**options` are those of an `Editor`."""
     signature = inspect.signature(function)
     parameters = signature.parameters

@@ -13,7 +13,7 @@ def _option(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
     try:
         return name, ast.literal_eval(value)
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return name, value
 
 

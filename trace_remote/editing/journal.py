@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -17,7 +17,7 @@ from trace_remote.ids import content_id
 from trace_remote.writing import replacing
 
 FORMAT_VERSION = 1
-Step: TypeAlias = tuple[dict[str, torch.Tensor], Any]
+type Step = tuple[dict[str, torch.Tensor], Any]
 """Tensors by name, and plain data."""
 
 

@@ -97,7 +97,7 @@ class Statistics:
         """(in, in)"""
         try:
             return safetensors.torch.load_file(self._file(site))["moment"]
-        except (OSError, SafetensorError):
+        except OSError, SafetensorError:
             self._file(site).unlink(missing_ok=True)
         self.prepare([site])
         return safetensors.torch.load_file(self._file(site))["moment"]

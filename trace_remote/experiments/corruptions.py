@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import islice
 from numbers import Real
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from trace_remote.data.bundled import noise_subjects
 from trace_remote.errors import TraceError
@@ -158,7 +158,7 @@ def _spans(encoding: Encoding) -> dict[str, Any]:
     return {"start": start, "end": end} | ({"again": again} if again else {})
 
 
-Corruption: TypeAlias = Noise | Swap
+Corruption = Noise | Swap  # no `type` statement, which isinstance would refuse
 DEFAULT_NOISE = Noise()
 
 

@@ -231,7 +231,7 @@ class Experiment(Measurement):
         for values in (score._values(model, answer) for score in self._scores):
             if len(values) < ends[-1]:  # the fact could not be measured
                 values = np.full((ends[-1], *values.shape[1:]), gap(values), values.dtype)
-            by_score.append(list(map(Grid._filled, variables.values(), np.split(values, ends[:-1]))))
+            by_score.append(list(map(Grid._filled, variables.values(), np.split(values, ends[:-1]), strict=True)))
         found = (np.stack(values) if self._has_score_dimension else values[0] for values in zip(*by_score, strict=True))
         return dict(zip(variables, found, strict=True))
 

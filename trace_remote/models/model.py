@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from trace_remote.engine.changes import Changes, combine
 from trace_remote.engine.layout import Layout
@@ -20,7 +20,6 @@ from trace_remote.models.tokens import Tokens
 from trace_remote.witness import Witness
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 PATHS: tuple[Strategy, ...] = get_args(Strategy)
 TRIAL_TEXT = "The old bridge over the river was built in the year"
@@ -261,14 +260,14 @@ class Model(ABC):
         """
 
     @abstractmethod
-    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+    def call[Result](self, function: Callable[..., Result], *args: Any) -> Result:
         """`function(nnsight_model, *args)`, run where the weights are.
 
         :meta private:
         """
 
     @abstractmethod
-    def compute(self, function: Callable[..., Result], *args: Any) -> Result:
+    def compute[Result](self, function: Callable[..., Result], *args: Any) -> Result:
         """`function(nnsight_model, layout, budget, *args)`, with the edits in force, and again if memory runs out.
 
         :meta private:

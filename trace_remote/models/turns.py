@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
-
 import regex
 
-Span: TypeAlias = tuple[int, int]
+type Span = tuple[int, int]
 """A start, and an end that is excluded."""
 
 _USER = regex.compile(r"(?<!\S)User:\s*")

@@ -9,6 +9,7 @@ from trace_remote.report.comparison import (
     share_intervals,
     total_effects,
 )
+from trace_remote.report.controls import control_intervals, single_layer_curves
 from trace_remote.report.figures import (
     drop_rate_table,
     edit_score_bars,
@@ -23,6 +24,7 @@ from trace_remote.report.tables import consistency_rows, edit_score_rows, subjec
 
 __all__ = [
     "consistency_rows",
+    "control_intervals",
     "drop_rate_table",
     "edge_curves",
     "edit_score_bars",
@@ -38,6 +40,7 @@ __all__ = [
     "severing_bars",
     "severing_grid",
     "share_intervals",
+    "single_layer_curves",
     "subject_token_rows",
     "total_effects",
     "write",

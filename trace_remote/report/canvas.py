@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from trace_remote.errors import TraceError
 
-Ax: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
+type Ax = Axes | Sequence[Axes] | np.ndarray | None
 
 COLUMN, PAGE, TALLEST = 3.3, 7.0, 9.0  # inches
 FONT_SIZE = 7

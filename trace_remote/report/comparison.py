@@ -71,7 +71,7 @@ def share_intervals(shares: Results | xr.DataArray, *, ax: Ax = None) -> Figure:
 
 
 @contextmanager
-def _panels(
+def model_panels(
     ax: Ax, title: str, models: list[str], labels: tuple[str, str], notes: Sequence[str] = (), left: float = 0.7
 ) -> Iterator[Canvas]:
     """A panel for each model, under its name and its note."""
@@ -110,7 +110,7 @@ def robustness_panel(shares: Results | xr.DataArray, *, ax: Ax = None) -> Figure
         "Attention's share of recall from layer 1 to the model's middle, under other choices",
         list(shares.model.values),
     )
-    with _panels(ax, title, models, ("Attention's share (%)", ""), left=1.05) as sheet:
+    with model_panels(ax, title, models, ("Attention's share (%)", ""), left=1.05) as sheet:
         for axes, model in zip(sheet.panels, models, strict=True):
             _share_axis(axes, list(shares.choice.values), shares.sel(model=model))
     return sheet.figure
@@ -147,7 +147,7 @@ def total_effects(corruptions: Results, *, ax: Ax = None) -> Figure:
     values = np.nan_to_num(np.hstack([0, *(np.ravel(xy) for by_name in points.values() for xy in by_name.values())]))
     ends = (0, 1) if measure.score == "probability" else (values.min(), values.max())
     title = "Each fact's total effect: near the diagonal, corruption did not bite"
-    with _panels(ax, title, list(points), (f"Clean {quantities.pop()}", "Corrupted")) as sheet:
+    with model_panels(ax, title, list(points), (f"Clean {quantities.pop()}", "Corrupted")) as sheet:
         for axes, by_name in zip(sheet.panels, points.values(), strict=True):
             axes.plot(ends, ends, color=COLOURS["none"], linewidth=0.8)
             for name, marker, colour in zip(series, itertools.cycle("os^Dv"), itertools.cycle(_CORRUPTION_COLOURS)):
@@ -226,7 +226,7 @@ def _count_roles(axes: Axes, counts: xr.DataArray) -> None:
         axes.annotate(f"n={facts}", (1, row), va="center", **place)  # type: ignore[arg-type]
 
 
-def _curves(sheet: Canvas, result: xr.Dataset, variable: str, dim: str, label: str) -> None:
+def depth_curves(sheet: Canvas, result: xr.Dataset, variable: str, dim: str, label: str) -> None:
     """In each model's panel, a curve for each label of `dim`."""
     values = result[[variable, "low", "high"]].to_dataarray()
     low, high = min(0, float(values.min())), float(values.max())
@@ -265,8 +265,8 @@ def severing_grid(severed: Results, *, ax: Ax = None) -> Figure:
         f"{counted(count)}, {depth} layers" if count else "No facts"
         for count, depth in zip(severed.n_facts.values, depths, strict=True)
     ]
-    with _panels(ax, title, list(severed.model.values), labels, notes) as sheet:
-        _curves(sheet, measure.scale * severed, "aie", "severed", "severed")
+    with model_panels(ax, title, list(severed.model.values), labels, notes) as sheet:
+        depth_curves(sheet, measure.scale * severed, "aie", "severed", "severed")
     return sheet.figure
 
 
@@ -289,8 +289,8 @@ def objects_rate_grid(rates: Results, *, ax: Ax = None) -> Figure:
         f"{counted(count, 'subject')}\nBlocked: {window_named(int(span), is_centred=False)}"
         for count, span in zip(rates.n_subjects.values, rates.window.values, strict=True)
     ]
-    with _panels(ax, "Objects rate under knockout", list(rates.model.values), labels, notes) as sheet:
+    with model_panels(ax, "Objects rate under knockout", list(rates.model.values), labels, notes) as sheet:
         for axes, clean in zip(sheet.panels, rates.objects_rate_clean.values, strict=True):
             axes.axhline(clean, color=COLOURS["none"], linestyle=":", label="Nothing blocked")
-        _curves(sheet, rates, "objects_rate", "module", "blocked")
+        depth_curves(sheet, rates, "objects_rate", "module", "blocked")
     return sheet.figure

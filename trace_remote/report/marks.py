@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, SupportsInt
@@ -16,6 +17,8 @@ from trace_remote.analysis.measure import Measure
 COLOURS = {"none": "#8a8a8a", "attn": "#d55e00", "mlp": "#0072b2"}  # Okabe and Ito's, for colour-blind readers
 FIRST_BLOCK = "#009e73"
 HOLDS_LAYER_0 = "Covers layer 0"
+_FOLDERS = re.compile(r"^(?:(?!: | \+ )[^@])*/")
+"""Up to the last slash of the model's own name. Its revision, adapter or group may have slashes too."""
 ROLE_NAMES = {
     "before_subject": "Before the subject",
     "subject_first": "First subject token",
@@ -32,7 +35,7 @@ EDGE_NAMES = {"subject": "To the subject", "others": "To the other tokens", "its
 def short_names(models: Iterable[str], width: int) -> list[str]:
     """Without their organisations, if they still differ, and in lines of `width` characters."""
     names = list(models)
-    short = [base.rpartition("/")[2] + plus + edits for base, plus, edits in (name.partition(" + ") for name in names)]
+    short = [_FOLDERS.sub("", name) for name in names]
     return [textwrap.fill(name, width) for name in (short if len(set(short)) == len(short) else names)]
 
 

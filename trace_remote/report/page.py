@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 
@@ -24,13 +24,7 @@ from trace_remote.writing import replacing
 log = logging.getLogger(__name__)
 
 
-if TYPE_CHECKING:
-    _ConcretePath = Path
-else:
-    _ConcretePath = type(Path())  # Path itself can't be subclassed before Python 3.12
-
-
-class Page(_ConcretePath):
+class Page(Path):
     """The path of a report's page, which also holds what the page found."""
 
     sentences: Sequence[str] = ()

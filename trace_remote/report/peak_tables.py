@@ -8,11 +8,12 @@ import math
 import xarray as xr
 
 from trace_remote import analysis
+from trace_remote.analysis.brackets import with_interval
 from trace_remote.analysis.doubts import FEW_FACTS, may_be_zero, rests_on_one_fact
 from trace_remote.layer_names import layers_named
 from trace_remote.report.attention import strongest_heads
 from trace_remote.report.marks import EDGE_NAMES, ROLE_NAMES
-from trace_remote.report.tables import NAMES, with_interval
+from trace_remote.report.tables import NAMES
 
 _LABELS = {
     "model": ("Model", {}),

@@ -91,6 +91,8 @@ def _ungrouped(runs: Sequence[RunInView]) -> list[RunInView]:
 
 def _column(runs: Sequence[RunInView], notes: list[str]) -> str:
     notes.append("-n counts the facts in the groups shown. If any were left out, the command may take other facts.")
+    if name := runs[0].results.attrs.get("grouped_by"):
+        return name
     for column in ("relation", "subject", "object"):
         if all((run.results[column] == run.results.group).all() for run in runs):
             return column

@@ -13,7 +13,7 @@ from trace_remote.analysis.intervals import each_model
 from trace_remote.report.marks import counted
 from trace_remote.report.setting_names import experiment_name, setting_rows
 
-PATCHED = ("restoration", "severing", "head_restoration")
+PATCHED = ("restoration", "severing", "head_restoration", "controls")
 """The experiments that have a choice of score, corruption and direction."""
 
 

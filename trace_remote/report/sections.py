@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import logging
 import math
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from trace_remote.analysis.objects import THRESHOLD, K, NoCorpusError
 from trace_remote.analysis.restoration import WEAK_DROP
 from trace_remote.errors import UnreachableError
 from trace_remote.report import attention, comparison, figures, tables
+from trace_remote.report.answer import answer_section
 from trace_remote.report.explorer import explorer_data
 from trace_remote.report.flags import Option
 from trace_remote.report.gallery import Gallery
@@ -28,7 +28,6 @@ from trace_remote.report.setting_names import setting_value
 log = logging.getLogger(__name__)
 
 MOST_EDITS = 100
-MOST_RELATIONS = 40
 
 
 def sections(
@@ -66,11 +65,10 @@ def sections(
             content["drop_figure"] = gallery.add("drop-rate", figures.drop_rate_table(rates))
     if "knockout" in datasets:
         content["knockout"] = _knockout_section(datasets["knockout"], gallery, corpus, k, threshold)
-    compared: dict[str, xr.Dataset] = {name: datasets[name] for name in ("restoration", "severing") if name in datasets}
-    if "by_fact" in content.get("knockout", ()):
-        compared["knockout"] = content["knockout"]["by_fact"]
-    if compared:
-        content["answer"] = _answer_section(analysis.early_effects(compared), gallery)
+    rated = {"knockout": content["knockout"]["by_fact"]} if "by_fact" in content.get("knockout", ()) else {}
+    content["answer"] = answer_section(
+        {name: datasets[name] for name in datasets if name != "knockout"} | rated, gallery
+    )
     content["robustness"] = _robustness_section(datasets, gallery)
     content["heads"] = [
         heads
@@ -130,24 +128,6 @@ def _heads_sections(experiment: str, dataset: xr.Dataset, gallery: Gallery) -> l
         {"experiment": experiment, "model": model, "figure": figure, "rows": head_rows(effects.sel(model=model))}
         for model, figure in drawn
     ]
-
-
-def _answer_section(effects: xr.DataArray, gallery: Gallery) -> dict[str, Any]:
-    shares = analysis.recall_shares(effects)
-    section: dict[str, Any] = {
-        "sentences": analysis.verdicts(effects),
-        "figure": gallery.add("shares", comparison.share_intervals(shares)),
-        "shares": tables.finding_rows(shares, "attn_share", "model"),
-    }
-    if effects.sizes["model"] > 1:
-        section["pairs"] = tables.finding_rows(analysis.share_differences(effects), "difference", "first", "second")
-    if len(set(effects.relation.values)) > 1:
-        largest = [name for name, _ in Counter(effects.relation.values).most_common(MOST_RELATIONS)]
-        effects = effects.isel(prompt=effects.relation.isin(largest).values)
-        section["n_relations"] = len(largest)
-        by_relation = analysis.recall_shares(effects, by_relation=True)
-        section["relations"] = tables.finding_rows(by_relation, "attn_share", "relation", "model")
-    return section
 
 
 def _robustness_section(datasets: dict[str, xr.Dataset], gallery: Gallery) -> dict[str, Any]:

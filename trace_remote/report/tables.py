@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import SupportsFloat
 
 import xarray as xr
 
+from trace_remote.analysis.brackets import with_interval
 from trace_remote.analysis.inputs import Results, dataset_of
 from trace_remote.analysis.intervals import each_model
 from trace_remote.errors import TraceError
@@ -28,13 +28,6 @@ SCORE_NAMES = {
     "GE": "GE, fluency",
     "RS": "RS, consistency",
 }
-
-
-def with_interval(value: SupportsFloat, low: SupportsFloat, high: SupportsFloat, digits: int = 1) -> str:
-    if math.isnan(float(value)):
-        return "n/a"
-    bounds = "" if math.isnan(float(low)) else f"  [{float(low):z.{digits}f}, {float(high):z.{digits}f}]"
-    return f"{float(value):z.{digits}f}{bounds}"
 
 
 def drop_rate_rows(rates: Results) -> list[list[str]]:

@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from trace_remote.models.model import Model
     from trace_remote.models.tokens import Encoding
 
-StorePath: TypeAlias = str | os.PathLike | None
+type StorePath = str | os.PathLike | None
 
 
 def distinct(

@@ -235,7 +235,7 @@ def _folders_in(parent: Path) -> Iterator[Path]:
     """Another user's private folder is named, since it may hold results, but it does not close the store."""
     try:
         folders = sorted(path for path in parent.iterdir() if not path.name.startswith(".") and path.is_dir())
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return
     for folder in folders:
         if os.access(folder, os.R_OK | os.X_OK):

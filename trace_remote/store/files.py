@@ -25,7 +25,7 @@ def stored_in(folder: Path) -> list[Path]:
     """A run's files, the merged ones first. Hidden ones are the system's, such as the `._*` that macOS adds."""
     try:
         paths = list(folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return []
     except OSError as error:
         raise unreadable(folder, error) from error
@@ -47,7 +47,7 @@ def reading(path: Path, is_intact: bool = False) -> Iterator[None]:
     """Tell damage, for which a file is set aside, from a failure of the system that may pass."""
     try:
         yield
-    except (FileNotFoundError, TraceError):
+    except FileNotFoundError, TraceError:
         raise
     except (OSError, LookupError, ValueError, RuntimeError, AttributeError) as error:
         blame_missing_locks(path)

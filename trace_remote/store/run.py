@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from trace_remote.errors import TraceError, require_known_format
 from trace_remote.ids import content_id
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     import xarray as xr
 
 log = logging.getLogger(__name__)
-Content = TypeVar("Content")
 
 FACTS_PER_FILE = 500
 """Merging stops at about this size, so that it needs no more memory as a run grows."""
@@ -130,7 +129,7 @@ class Run:
         parts = list(self._read(read, repair=False).values())
         return join_facts(parts) if parts else None
 
-    def _read(self, read: Callable[[Path], Content], repair: bool) -> dict[Path, Content]:
+    def _read[Content](self, read: Callable[[Path], Content], repair: bool) -> dict[Path, Content]:
         while True:
             paths = files.stored_in(self.folder)
             try:
@@ -152,7 +151,7 @@ def _description(folder: Path) -> dict[str, Any]:
         raise files.DamagedFileError(f"{path} is damaged: run the command that made it again.") from error
 
 
-def _read_part(read: Callable[[Path], Content], path: Path, repair: bool) -> Content | None:
+def _read_part[Content](read: Callable[[Path], Content], path: Path, repair: bool) -> Content | None:
     try:
         return read(path)
     except files.DamagedFileError:

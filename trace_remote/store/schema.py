@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,9 +14,9 @@ from trace_remote.errors import TraceError
 from trace_remote.store.checks import require_fit
 from trace_remote.store.padding import padded
 
-Record: TypeAlias = dict[str, Any]
+type Record = dict[str, Any]
 """One fact's values, by variable."""
-Dims: TypeAlias = Mapping[str, tuple[str, ...]]
+type Dims = Mapping[str, tuple[str, ...]]
 """By variable, its dimensions after `model` and `prompt`. Single values need no entry."""
 
 PROVENANCE = ("revision", "versions", "devices", "path", "server_versions", "sandboxed", "noise_std")

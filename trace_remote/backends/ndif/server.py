@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import time
+from compression import zstd
 from dataclasses import dataclass
 from importlib.metadata import version
 from pickle import UnpicklingError
@@ -15,7 +16,6 @@ from typing import Any
 
 import httpx
 import torch
-import zstandard
 from nnsight import CONFIG
 
 from trace_remote.errors import TraceError, UnreachableError, first_line
@@ -144,10 +144,10 @@ class Server:
             return None
         self.bytes_received += len(reply.content)
         try:
-            content = zstandard.ZstdDecompressor().decompress(reply.content)
+            content = zstd.decompress(reply.content)
             # nnsight's own client would unpickle whatever a server sends.
             return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-        except (zstandard.ZstdError, UnpicklingError, RuntimeError):
+        except zstd.ZstdError, UnpicklingError, RuntimeError:
             return None
 
     def _send(self, method: str, url: str, **options: Any) -> httpx.Response:
@@ -178,7 +178,7 @@ class Server:
         """The reason that a refusal gives."""
         try:
             return self._without_key(str(reply.json().get("detail")))
-        except (ValueError, AttributeError):
+        except ValueError, AttributeError:
             return f"HTTP {reply.status_code}"
 
     def _json(self, method: str, path: str, missing: dict | None = None, **options: Any) -> Any:

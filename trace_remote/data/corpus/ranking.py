@@ -5,7 +5,6 @@ from __future__ import annotations
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TypeAlias
 
 import numpy as np
 import regex
@@ -13,7 +12,7 @@ from rank_bm25 import BM25Plus
 
 from trace_remote.data.fact import UNSPACED
 
-Paragraph: TypeAlias = tuple[str, str]
+type Paragraph = tuple[str, str]
 """Its title and its text."""
 
 MOST_PARAGRAPHS = 100

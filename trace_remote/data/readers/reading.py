@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from trace_remote.data import bundled
 from trace_remote.data.fact import Fact
@@ -25,7 +25,6 @@ from trace_remote.data.request import EditRequest, with_paraphrases
 from trace_remote.errors import TraceError
 
 log = logging.getLogger(__name__)
-Item = TypeVar("Item", bound=Fact)
 
 MAX_ROWS = 1_000_000
 NAMED_ROWS = 20
@@ -151,7 +150,9 @@ class _Source:
     float_columns: set[str] = field(default_factory=set)
 
 
-def _read(source: _Source, naming: Naming, build: Callable[[Builder, Cells], Item], skip_bad: bool) -> list[Item]:
+def _read[Item: Fact](
+    source: _Source, naming: Naming, build: Callable[[Builder, Cells], Item], skip_bad: bool
+) -> list[Item]:
     builder, where = Builder(source.label), source.where
     items: list[Item] = []
     bad: list[str] = []

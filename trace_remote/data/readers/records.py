@@ -10,13 +10,13 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 
 from trace_remote.data.fact import MAX_CHARACTERS
 from trace_remote.errors import TraceError
 
-Record: TypeAlias = dict[str, Any]
-FieldPath: TypeAlias = tuple[str, ...]
+type Record = dict[str, Any]
+type FieldPath = tuple[str, ...]
 ABSENT = object()
 """What a path leads to if the record has no such field, as opposed to an empty one."""
 
@@ -135,5 +135,5 @@ def _unpacked(value: Any) -> Any:
         bare = _NUMPY_WRAPPER.sub(lambda found: found[1] or "", value)
         # numpy writes no commas, and Python would join its items into one.
         return ast.literal_eval(_BEFORE_NEXT_ITEM.sub(lambda item: item[1] + ", " * bool(item[2]), bare))
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    except ValueError, SyntaxError, TypeError, MemoryError, RecursionError:
         raise TraceError(f"The list {value[:40]!r}... can't be read: write it as JSON, or use JSON Lines.") from None

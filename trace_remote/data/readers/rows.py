@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from trace_remote.data.readers.fields import label
 from trace_remote.errors import TraceError
 
 TITLE_ROWS = 50
-Row: TypeAlias = tuple[str, Any]
+type Row = tuple[str, Any]
 """Its place in the file, such as "line 3", and its content: a dict, (name, value) pairs, or the error that it is."""
 
 
