@@ -20,6 +20,8 @@ FUNCTIONS = {
     for name in module.__all__
     if callable(function := getattr(module, name)) and name not in ("write", "similarity")
 }
+NEED_SEVERAL = ("share_differences", "control_differences", "grouped")
+"""Models or groups, which this store lacks."""
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +29,7 @@ def store(tiny, tiny_facts, tmp_path_factory):
     folder = tmp_path_factory.mktemp("store")
     facts = [replace(fact, source="builtin", paraphrases=["Of {}:"]) for fact in tiny_facts[:2]]
     experiments = [tr.Restoration(window=1, noise=NOISE), tr.Severing(NOISE), tr.Knockout(top=20), tr.Lens()]
+    experiments.append(tr.Controls(NOISE))
     for experiment in [*experiments, tr.HeadKnockout(), tr.EdgeKnockout(), tr.variations(facts, NOISE)[0]]:
         tr.run(tiny, experiment, facts, store=folder)
     tr.consistency(tiny, facts, store=folder)
@@ -39,13 +42,13 @@ def inputs(store):
     """Every raw result, every analysis's output, and some things that are neither."""
     raw = {name: store[name].compute() for name in store}
     analyses = {name: FUNCTIONS[name] for name in tr.analysis.__all__ if name in FUNCTIONS}
-    outputs = [analyse(raw) for name, analyse in analyses.items() if name != "share_differences"]
+    outputs = [analyse(raw) for name, analyse in analyses.items() if name not in NEED_SEVERAL]
     return [*raw.values(), *outputs, raw["restoration"].p_restored, "store", None, {}, {"restoration": raw["lens"]}]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_anything_passed_works_or_is_refused_in_one_line(name, store, inputs):
-    if name != "share_differences":
+    if name not in NEED_SEVERAL:
         FUNCTIONS[name](store["restoration"].isel(prompt=0) if name == "fact_maps" else store)
     for given in inputs:
         try:

@@ -28,7 +28,7 @@ from trace_remote.engine.verify import lets_through, score_together
 from trace_remote.errors import TraceError, first_line, is_out_of_memory
 from trace_remote.models import adapters
 from trace_remote.models.foreign import suspended
-from trace_remote.models.model import Model, Result
+from trace_remote.models.model import Model
 from trace_remote.models.state import Observer, State, evaluating
 from trace_remote.models.tokens import Tokens
 from trace_remote.witness import Witness
@@ -153,15 +153,15 @@ class LocalModel(Model):
                 f"{self.name} can't be traced with its {state.foreign[0]} ({first_line(error)}): remove that."
             ) from error
 
-    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+    def call[Result](self, function: Callable[..., Result], *args: Any) -> Result:
         with self.steady(), torch.no_grad():
             return self._call(Kernels(self._attachment), function, *args)
 
-    def _call(self, kernels: Kernels, function: Callable[..., Result], *args: Any) -> Result:
+    def _call[Result](self, kernels: Kernels, function: Callable[..., Result], *args: Any) -> Result:
         with evaluating(self.hf), self._overlay.tracing(), kernels.applied():
             return function(self._attachment.envoy, *args)
 
-    def compute(self, function: Callable[..., Result], *args: Any) -> Result:
+    def compute[Result](self, function: Callable[..., Result], *args: Any) -> Result:
         heap = Heap()
         with self.steady(), heap.retained():
             return self._compute(heap, function, *args)
@@ -184,7 +184,7 @@ class LocalModel(Model):
             rate = sum(work(case, self.layers) for case in job.values()) / (time.perf_counter() - started)
             yield dict(zip(job, answers, strict=True))
 
-    def _compute(self, heap: Heap, function: Callable[..., Result], *args: Any) -> Result:
+    def _compute[Result](self, heap: Heap, function: Callable[..., Result], *args: Any) -> Result:
         self._require_unchanged()
         layout, kernels = self.layout | {"changes": self._overlay.unmerged}, self._current_kernels()
         while True:

@@ -24,7 +24,7 @@ from trace_remote.engine.patching.cases import Budget, run_job
 from trace_remote.engine.patching.pieces import concatenate
 from trace_remote.errors import TraceError
 from trace_remote.models.checkpoint import Checkpoint
-from trace_remote.models.model import Model, Result
+from trace_remote.models.model import Model
 from trace_remote.models.tokens import Tokens
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class RemoteModel(Model):
             "sandboxed": self._host["sandboxed"],
         }
 
-    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+    def call[Result](self, function: Callable[..., Result], *args: Any) -> Result:
         if not self._host:
             # Asked along with the first call, since each job may wait in a queue.
             embedding = next(
@@ -104,7 +104,7 @@ class RemoteModel(Model):
             return result
         return self._call(lambda: self._payload(function, *args))
 
-    def compute(self, function: Callable[..., Result], *args: Any) -> Result:
+    def compute[Result](self, function: Callable[..., Result], *args: Any) -> Result:
         return self._call(lambda: self._payload(function, *self._setting(), *args), has_budget=True)
 
     def _call(self, payload: Callable[[], bytes], has_budget: bool = False) -> Any:
