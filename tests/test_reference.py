@@ -78,7 +78,7 @@ def test_an_object_of_two_tokens_gets_their_joint_probability(trained):
     noise = tr.Noise(std=0.4, samples=2, shared=True)
     truth = traced(Oracle(model.hf, "transformer.h", "attn", "mlp"), model.tokenizer, fact, noise)
     assert len(truth.answer) == 2
-    result = own(tr.restore(model, fact, noise=noise), fact)
+    result = own(tr.restore(model, fact, window=10, noise=noise), fact)
     assert result.p_clean == pytest.approx(truth.p()[0], abs=2e-5)
     for cell in (("hidden", 1, 3), ("mlp", 1, 0), ("attn", 5, 11), ("hidden", 5, 11)):
         assert result.p_restored.loc[cell] == pytest.approx(truth.restored(*cell), abs=2e-5)

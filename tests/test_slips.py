@@ -71,7 +71,7 @@ def test_a_refusal_says_what_to_write(store, tmp_path):
 
 def test_options_are_keyword_only_unless_the_manual_gives_them_by_position():
     positional = {"objects_rate": 4, "fact_rates": 4, "edit_scores": 2, "early_effects": 2, "drop_rate": 2}
-    positional |= {"write": 2, "export": 2}
+    positional |= {"write": 2, "export": 2, "grouped": 2}
     for name, function in (FUNCTIONS | {"write": tr.report.write, "export": tr.Store.export}).items():
         kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
         assert kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD) == positional.get(name, 1), name
