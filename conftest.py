@@ -16,11 +16,12 @@ EXAMPLE_NAMES = {"model", "fact", "facts", "store"}
 LONGEST_FIRST = [
     "test_ndif",
     "test_command",
-    "examples",
-    "test_reference",
-    "test_tutorial",
-    "test_editors",
     "test_harm",
+    "test_tutorial",
+    "test_edits",
+    "test_reference",
+    "examples",
+    "test_editors",
 ]
 """Groups of tests that must start early, or one core would be left to finish them alone."""
 

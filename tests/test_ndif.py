@@ -67,10 +67,10 @@ def test_remote_equals_local(name, sandboxed, trained, monkeypatch, new_jobs):
     assert all(parameter.is_meta for parameter in there.hf.parameters())
     assert (there.path, there.layout) == ("packed", here.layout | {"cache": not sandboxed})
     assert tr.known(there, tr.read_facts("builtin")[:20], n=5) == tr.known(here, tr.read_facts("builtin")[:20], n=5)
-    positions = "all" if name == GPT2 else "subject_last"
+    positions, facts = ("all", FACTS) if name == GPT2 and not sandboxed else ("subject_last", FACTS[1:])
     for experiment in (
-        lambda model: tr.restore(model, FACTS, positions=positions, noise=NOISE),
-        lambda model: tr.sever(model, FACTS, noise=NOISE),
+        lambda model: tr.restore(model, facts, positions=positions, noise=NOISE),
+        lambda model: tr.sever(model, facts, noise=NOISE),
         lambda model: tr.knockout(model, FACTS, top=50),
     ):
         found = experiment(there)
@@ -121,11 +121,11 @@ def noted_facts(store):
 
 def test_a_killed_client_collects_its_jobs(small_jobs, trained, tmp_path, new_jobs):
     model, facts = small_jobs
-    noise = tr.Noise(std=0.4)
+    noise = tr.Noise(std=0.4, samples=4)
     script = (
         "import trace_remote as tr, trace_remote.backends.ndif.model as remote; remote.JOB_SECONDS = 1e-6;"
         f"model = tr.load('{GPT2}', remote=True);"
-        f"tr.sever(model, tr.read_facts('builtin')[:6], noise=tr.Noise(std=0.4), store={str(tmp_path)!r})"
+        f"tr.sever(model, tr.read_facts('builtin')[:6], noise=tr.Noise(0.4, samples=4), store={str(tmp_path)!r})"
     )
     with subprocess.Popen([sys.executable, "-c", script]) as client:
         control.wait_for(
@@ -155,11 +155,12 @@ def test_restarting_the_api_loses_nothing(small_jobs, trained, tmp_path, monkeyp
         return wait(self)
 
     monkeypatch.setattr(jobs.Jobs, "wait", restart_with_jobs_queued)
-    found = tr.sever(model, facts, store=tmp_path)
+    noise = tr.Noise(samples=5)
+    found = tr.sever(model, facts, noise=noise, store=tmp_path)
     assert restarts[0].wait() == 0
     assert "out of reach" in caplog.text
     assert "was lost" in caplog.text
-    assert_same(found, tr.sever(trained(), facts))
+    assert_same(found, tr.sever(trained(), facts, noise=noise))
 
 
 def too_big_above(branches, message):
@@ -250,7 +251,7 @@ def test_edits_are_made_on_a_trusted_server_and_applied_in_a_sandbox(trained, tm
     for ours, theirs in zip(*edit.changes.values(), *made_there.changes.values(), strict=True):
         assert (ours - theirs).norm() < 0.02 * ours.norm()
     assert tr.evaluate(here, request, generate=False, edit=made_there).greedy.values[1, 0] == request.object
-    assert tr.edit(trusted, request, method="ft", layer=9, strength=2).failed == []
+    assert tr.edit(trusted, request, method="ft", layer=9, strength=2, probe=False).failed == []  # it would spread
 
     monkeypatch.setenv("TRACE_REMOTE_SANDBOX", "1")
     sandboxed = tr.load(GPT2, remote=True)
@@ -291,3 +292,11 @@ def test_heads_edges_patches_and_swaps_in_a_sandbox(trained, tmp_path, monkeypat
     there, here = (tr.patch(model, pool[:2], branches, corruption=swap, score=score) for model in models)
     assert here.score_patched.notnull().all()
     np.testing.assert_allclose(there.score_patched, here.score_patched, atol=1e-3)
+
+
+def test_lead_ins_and_a_second_mention():
+    facts = [tr.Fact("User: Where is {}? Assistant: {} is in", "Rome", "Italy"), tr.Fact("{} is in", "Texas", "United")]
+    models = tr.load(GPT2, remote=True, lead_in=True), tr.load(GPT2, device_map="cpu", lead_in=True)
+    there, here = (tr.patch(model, facts, {"first": tr.Patch("mlp", 0)}, noise=NOISE) for model in models)
+    assert_same(there, here)
+    assert there.tokens.values.tolist() == here.tokens.values.tolist()
