@@ -64,7 +64,12 @@ def test_controls_agree_with_the_oracle(name, path):
         ("later-attention", "attn", ["After it, attention supplies", "there is attention 2"], ["directly"]),
         ("first-mlp", "neither", ["its MLP supplies the fact directly", "After it, neither"], ["feeds"]),
         ("first-attention", "neither", ["its attention supplies the fact directly", "After it, neither"], ["feeds"]),
-        ("copying", "mlp", ["with the MLPs pinned, so it only feeds them", "After it, the MLPs supply"], ["directly"]),
+        (
+            "copying",
+            "mlp",
+            ["with the MLPs pinned, so it mainly feeds them", "After it, the MLPs supply"],
+            ["directly"],
+        ),
         ("late-mlp", "neither", ["After it, neither", "In layers 4 to 7, the MLPs restore"], ["directly"]),
     ],
 )
@@ -84,7 +89,7 @@ def test_a_window_takes_a_copying_attention_for_recall_and_the_verdict_does_not(
     assert tr.analysis.recall_shares(results).attn_share < 5
     assert "don't say how large" in tr.analysis.verdicts(results)[1]
     text = " ".join(tr.analysis.verdicts(results | {"controls": controls("copying")}))
-    assert "So it needs the first block and works only through the MLPs." in text
+    assert "So it needs the first block and works mainly through the MLPs." in text
     assert "the larger share there goes to the MLPs by restoration" in text
 
 
@@ -159,3 +164,13 @@ def test_equal_models_are_seldom_said_to_differ():
         drawn["p_corrupted"] = xr.zeros_like(like.p_corrupted)
         differing += bool(tr.analysis.control_differences(drawn).finding.isin(["more", "less"]).any())
     assert differing <= 1
+
+
+def test_an_effect_that_a_pin_barely_lowers_is_not_said_to_feed_others():
+    """It is just over a tenth of the total effect by itself, and just under with the pins."""
+    found = controls("later-mlp").copy(deep=True)
+    for pinned, share in {"nothing": 0.11, "other": 0.09, "rest": 0.09}.items():
+        cell = {"restored": "attn", "stage": "first", "pinned": pinned}
+        found["p_stage"].loc[cell] = found.p_corrupted + share * (found.p_clean - found.p_corrupted)
+    text = " ".join(tr.analysis.verdicts(found))
+    assert "with all that token's later terms pinned." in text and "feeds" not in text

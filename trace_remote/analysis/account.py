@@ -17,7 +17,7 @@ AFTER_FIRST = {
     "mlp": "the MLPs supply the fact",
     "attn": "attention supplies the fact",
     "both": "attention and the MLPs both supply the fact",
-    "together": "attention and the MLPs supply the fact only together",
+    "together": "neither attention nor the early MLPs supply much alone, but together they do",
     "neither": "neither attention nor the early MLPs supply much",
     "unclear": "it is unclear which module supplies the fact",
 }
@@ -35,6 +35,12 @@ class Account:
 
     def _size(self, restored: str, stage: str, pinned: str) -> str:
         return self._summary.size_class.sel(restored=restored, stage=stage, pinned=pinned).item()
+
+    def _is_lost(self, module: str, stage: str, control: tuple[str, str]) -> bool:
+        """Whether that control, a stage and a pin, leaves little of a module's effect, and less than half of it."""
+        effect = self._summary.effect.sel(restored=module)
+        left = effect.sel(stage=control[0], pinned=control[1]) / effect.sel(stage=stage, pinned="nothing")
+        return self._size(module, *control) == "little" and bool(left < 0.5)
 
     def _amount(self, mean: Any, low: Any, high: Any) -> str:
         scale = self._measure.scale
@@ -98,11 +104,13 @@ class Account:
         alone = f"Its {_ONE[module]} alone {self._verb}s {self._effect(module, 'first', 'nothing')}"
         if self._size(module, "first", "nothing") != "clear":
             return f"{alone}."
-        if module == "attn" and self._size(module, "first", "other") == "little":
-            return f"{alone}, but {self._effect(module, 'first', 'other')} with the MLPs pinned, so it only feeds them."
+        if module == "attn" and self._is_lost(module, "first", ("first", "other")):
+            return (
+                f"{alone}, but {self._effect(module, 'first', 'other')} with the MLPs pinned, so it mainly feeds them."
+            )
         pinned = f"{self._effect(module, 'first', 'rest')} with all that token's later terms pinned"
-        if self._size(module, "first", "rest") == "little":
-            return f"{alone}, but {pinned}, so it only feeds them."
+        if self._is_lost(module, "first", ("first", "rest")):
+            return f"{alone}, but {pinned}, so it mainly feeds them."
         return f"{alone}, and {pinned}."
 
     def _stage(self, stage: str) -> str:
@@ -117,9 +125,9 @@ class Account:
         (other,) = _ONE.keys() - {module}
         controls = {
             "needs the first block": ("later", "nothing"),
-            f"works only through {MODULE_NAMES[other]}": ("early", "other"),
+            f"works mainly through {MODULE_NAMES[other]}": ("early", "other"),
         }
-        failed = [words for words, cell in controls.items() if self._size(module, *cell) == "little"]
+        failed = [words for words, cell in controls.items() if self._is_lost(module, "early", cell)]
         whole, later, pinned = (self._effect(module, *cell) for cell in (("early", "nothing"), *controls.values()))
         return (
             f"A window over {MODULE_NAMES[module]} of {self._named('early')} {self._verb}s {whole}. "
