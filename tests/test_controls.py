@@ -174,3 +174,12 @@ def test_an_effect_that_a_pin_barely_lowers_is_not_said_to_feed_others():
         found["p_stage"].loc[cell] = found.p_corrupted + share * (found.p_clean - found.p_corrupted)
     text = " ".join(tr.analysis.verdicts(found))
     assert "with all that token's later terms pinned." in text and "feeds" not in text
+
+
+def test_a_strong_window_that_the_early_stage_misses_is_in_the_headline():
+    def headline(kind):
+        restoration = tr.restore(model_of(kind), FACTS, positions="subject_last", window=1, noise=known_answers.NOISE)
+        return tr.analysis.verdicts({"controls": controls(kind), "restoration": restoration})[0]
+
+    assert "supply much. But the MLPs of layer 5 restore" in headline("late-mlp")
+    assert headline("first-mlp").endswith("supply much.")

@@ -7,7 +7,7 @@ from typing import Any
 import xarray as xr
 
 from trace_remote.analysis.brackets import with_interval
-from trace_remote.analysis.controls import ENOUGH_FACTS
+from trace_remote.analysis.controls import ENOUGH_FACTS, MATTERS
 from trace_remote.analysis.measure import measure_of
 from trace_remote.analysis.share_verdicts import MODULE_NAMES
 from trace_remote.layer_names import layers_named
@@ -99,6 +99,21 @@ class Account:
         if "clear" in (self._size(module, "late", "other") for module in _ONE):
             sentences.append(self._stage("late"))
         return sentences
+
+    def overlooked(self, peaks: xr.Dataset | None) -> str:
+        """A warning for the headline, if a stage's layers cancel out while some window of them has a large effect.
+
+        `peaks` are restoration's at the last subject token, among the windows that leave out layer 0.
+        """
+        if peaks is None or self.obstacle or self.supplier not in ("neither", "together"):
+            return ""
+        total = float(self._summary.total)
+        return "".join(
+            f" But {MODULE_NAMES[module]} of {layers_named(peak.first_layer, peak.last_layer)} "
+            f"{self._verb}{'s' * (module == 'attn')} {100 * float(peak.peak) / total:.0f}% with nothing pinned."
+            for module in _ONE
+            if (peak := peaks.sel(module=module)).low > MATTERS / 100 * total
+        )
 
     def _first_term(self, module: str) -> str:
         alone = f"Its {_ONE[module]} alone {self._verb}s {self._effect(module, 'first', 'nothing')}"

@@ -12,6 +12,8 @@ from trace_remote.analysis.cautions import cautions, unusual_measures
 from trace_remote.analysis.controls import ENOUGH_FACTS, VARIED, control_differences, control_effects, varied_controls
 from trace_remote.analysis.early import early_effects, effects_of
 from trace_remote.analysis.inputs import Results, by_experiment, holds
+from trace_remote.analysis.measure import measure_of
+from trace_remote.analysis.peaks import peaks
 from trace_remote.analysis.recall import ALIKE_POINTS, recall_shares
 from trace_remote.analysis.share_verdicts import MODULE_NAMES, experiments_finding, listed, share_verdicts
 
@@ -57,13 +59,13 @@ def verdicts(effects: xr.DataArray | Results) -> list[str]:
     others = {name: run for name in ("restoration", "severing", "knockout") if (run := results.get(name)) is not None}
     shares = _by_name(recall_shares(early_effects(others))) if others.keys() - {"knockout"} else {}
     varied = {choice: _accounts(run) for choice, run in varied_controls(results).items()}
-    accounts = _accounts(controls)
+    accounts, windows = _accounts(controls), _strongest_windows(others.get("restoration"), controls)
     sentences = [_about_pairs(control_differences(controls), _noun(controls))] if len(accounts) > 1 else []
     for name, account in accounts.items():
         agreement, dissent = _agreement(account, shares.get(name))
         survival, doubt = _survival(account, {choice: own[name] for choice, own in varied.items() if name in own})
         details = [*account.details(), *filter(None, [agreement, survival])]
-        sentences.append(account.headline() + dissent + doubt)
+        sentences.append(account.headline() + account.overlooked(windows.get(name)) + dissent + doubt)
         sentences += [" ".join(details)] if len(accounts) > 1 else details
     sentences += [
         f"{name} has no controls: run its study again to add them." for name in shares if name not in accounts
@@ -79,6 +81,12 @@ def _by_name(summary: xr.Dataset) -> dict[str, xr.Dataset]:
 
 def _accounts(controls: xr.Dataset) -> dict[str, Account]:
     return {name: Account(summary) for name, summary in _by_name(control_effects(controls)).items()}
+
+
+def _strongest_windows(restoration: xr.Dataset | None, controls: xr.Dataset) -> dict[str, xr.Dataset]:
+    if restoration is None or measure_of(restoration) != measure_of(controls):
+        return {}
+    return _by_name(peaks(restoration, without_layer_0=True).sel(role="subject_last"))
 
 
 def _noun(controls: xr.Dataset) -> str:
