@@ -74,7 +74,7 @@ def main(model, requests, options):
             counts.update(retried=int(tries > 1), repaired=int(edit.requests[0]["repairs"] > 0))
             unseen = replace(request, neighbours=request.neighbours[harm.MOST_NEIGHBOURS :])
             results = tr.evaluate(model, unseen, generate=False, edit=edit)
-            scores.append(tr.analysis.edit_scores(results)[["ES", "PS", "NS"]].to_array().values)
+            scores.append(tr.analysis.edit_scores(results)[["ES", "PS", "NS"]].to_dataarray().values)
         (wall, cpu), (wall_share, cpu_share) = times.sum(0) / done, times[1] / times[0]
         means = zip(("ES", "PS", "NS"), np.nanmean(scores, 0) if scores else (), strict=False)
         print(

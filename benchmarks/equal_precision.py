@@ -97,4 +97,5 @@ if __name__ == "__main__":
     parser.add_argument("--timed", type=int, default=5, help="how many facts the usual protocol is timed on")
     parser.add_argument("--cells", type=int, default=25, help="how many passes the authors' method is timed on")
     args = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     main()

@@ -203,14 +203,19 @@ def choose(
     keep_copies: bool,
     progress: Progress = no_progress,
     keep_unknown: bool = False,
+    unstored: dict[str, Record] | None = None,
 ) -> KnownFacts:
-    """The first `n` facts that the model knows, or as many as there are."""
+    """The first `n` facts that the model knows, or as many as there are.
+
+    Facts are tried in batches. `unstored` keeps the verdicts past the last one needed, for a next call with a larger n.
+    """
     search = _Search(facts, n, progress, keep_unknown)
     with model.steady():
         runner = Runner(model, Selection(keep_copies), store)
         runner.begin()
         search.start(runner.run)
-        unstored: dict[str, Record] = {}
+        unstored = {} if unstored is None else unstored
+        search.reasons |= {fact_id: record["skipped"] for fact_id, record in unstored.items()}
         examined: Iterator[dict[str, Record]] = iter(())
         while True:
             is_done = search.advance()

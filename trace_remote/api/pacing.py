@@ -107,20 +107,16 @@ class Pacer:
         for run, ids in done.items():
             progress(run.experiment, len(ids), len(ids))
         results = Store({run: ids for run, ids in done.items() if ids})
-        self._tell(
-            results, len(chosen), runners[0].settings.get("samples"), is_exhausted=self._is_all(len(chosen), most)
-        )
+        self._tell(results, len(chosen), runners[0].settings.get("samples"), most)
         return chosen, results
 
-    def _is_all(self, count: int, most: int) -> bool:
-        return count == most or len(self._choose(count + 1)) == count
-
-    def _tell(self, results: Store, count: int, samples: int | None, is_exhausted: bool) -> None:
+    def _tell(self, results: Store, count: int, samples: int | None, most: int) -> None:
         name = self._model.name
         margin = margin_of_error(results).item() if results.keys() & SUMMARIES.keys() else math.nan
         told = f"{count} facts" + (f" with {samples} noise sample{'s' * (samples > 1)} each" if samples else "")
         log.info("%s: %s%s.", name, told, f"; the widest interval is ±{margin:.2g}" * math.isfinite(margin))
         if self._precision and not margin <= self._precision:
+            is_exhausted = count == most or len(self._choose(count + 1)) == count
             remedy = (
                 "the facts ran out: give more of them" if is_exhausted else "the time ran out: run it again to go on"
             )

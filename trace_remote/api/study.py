@@ -30,6 +30,7 @@ from trace_remote.validation import require_count
 
 if TYPE_CHECKING:
     from trace_remote.models.model import Model
+    from trace_remote.store.schema import Record
 
 STANDARD = (Controls(), Restoration(), Severing(), Knockout())
 
@@ -154,10 +155,11 @@ def study(
         goal.require_fit(experiments, shard.count)
         require_count("n", most := len(facts) if most is None else most, 10**9)
         with in_memory(model) as loaded:
+            unstored: dict[str, Record] = {}
 
             @functools.cache
             def first(count: int) -> KnownFacts:
-                chosen = choose(loaded, facts, count, store, keep_copies, keep_unknown=keep_unknown)
+                chosen = choose(loaded, facts, count, store, keep_copies, keep_unknown=keep_unknown, unstored=unstored)
                 if not chosen:
                     announce(loaded.name, chosen, facts, count, progress)
                 return chosen

@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 JOB_SECONDS = 4.0
 """Long enough to fill a GPU; short enough for a lively progress bar and a cheap interruption."""
+LONGEST_JOB = 4
+"""Jobs grow to this many times that, since a short one's base runs and readout are too small to be fast."""
 SMALLEST_PASS = 4
 
 
@@ -170,10 +172,10 @@ class LocalModel(Model):
         self, labels: Sequence[str], plan: Callable[[str], Case], journal: Path | None
     ) -> Iterator[dict[str, Answer]]:
         flops = 5e13 if self._gpus() else 1e11
-        rate = flops / (24 * self.layout["width"] ** 2)
+        rate, length = flops / (24 * self.layout["width"] ** 2), 1
 
         def most_work() -> float:
-            return rate * JOB_SECONDS
+            return rate * JOB_SECONDS * length
 
         heap = Heap()
         for job in batches(labels, plan, self.layers, most_work, most_cases=128):
@@ -182,6 +184,7 @@ class LocalModel(Model):
                 started = time.perf_counter()
                 answers = self._compute(heap, run_job, self.path, list(job.values()))
             rate = sum(work(case, self.layers) for case in job.values()) / (time.perf_counter() - started)
+            length = min(2 * length, LONGEST_JOB)
             yield dict(zip(job, answers, strict=True))
 
     def _compute[Result](self, heap: Heap, function: Callable[..., Result], *args: Any) -> Result:
