@@ -131,6 +131,8 @@ def test_the_verdict_says_what_the_variations_overturn():
         "No other choice overturns this. The verdict holds with the log-probability, the logit difference, swapped "
         "subjects and BOS switched."
     )
+    few = {name: run if name == "controls" else run.isel(prompt=slice(9)) for name, run in results.items()}
+    assert tr.analysis.verdicts(few)[-1].endswith("so they test nothing yet.")
     results["variation_swap"] = varied("later-attention")["variation_swap"]
     del results["variation_bos"]
     headline, *_, last = tr.analysis.verdicts(results)

@@ -133,6 +133,8 @@ def _survival(account: Account, varied: Mapping[str, Account]) -> tuple[str, str
             overturned[choice] = listed(clear)
         else:
             outcomes["becomes unclear" if changed else "holds"].append(choice)
+    if len(outcomes["was not tested"]) == len(VARIED):
+        return f"The other choices of method have fewer than {ENOUGH_FACTS} facts, so they test nothing yet.", ""
     parts = [f"{outcome} with {listed(choices)}" for outcome, choices in outcomes.items() if choices]
     sentences = [f"With {choice}, {finding}." for choice, finding in overturned.items()]
     sentences += [

@@ -107,6 +107,8 @@ class Pacer:
         for run, ids in done.items():
             progress(run.experiment, len(ids), len(ids))
         results = Store({run: ids for run, ids in done.items() if ids})
+        if (fewest := min(map(len, done.values()))) < len(chosen):
+            log.info("The time allowed some experiments only %d of the facts. Run it again to go on.", fewest)
         self._tell(results, len(chosen), runners[0].settings.get("samples"), most)
         return chosen, results
 
