@@ -7,7 +7,7 @@ PYTEST_ON_2_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loa
 # The tests and the NDIF server start many processes, which should not each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow lint docs ndif-up ndif-down
+.PHONY: run test test-slow test-long lint docs ndif-up ndif-down
 
 run: .venv/installed
 	$(BIN)/trace-remote study openai-community/gpt2 -n 10
@@ -16,7 +16,10 @@ test: .venv/installed
 	$(PYTEST_ON_2_CORES) -m "not slow"
 
 test-slow: .venv/installed
-	$(PYTEST_ON_2_CORES) -m slow --doctest-modules trace_remote tests/test_*.py
+	$(PYTEST_ON_2_CORES) -m "slow and not long" --doctest-modules trace_remote tests/test_*.py
+
+test-long: .venv/installed
+	$(PYTEST_ON_2_CORES) -m long
 
 lint: .venv/installed
 	$(BIN)/ruff check .

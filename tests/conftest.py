@@ -23,6 +23,8 @@ def pytest_collection_modifyitems(items):
             test = item.cls.__name__ if item.cls else item.originalname
             if tiers.is_slow(item.path, {test, *item.fixturenames}):
                 item.add_marker("slow")
+            if tiers.LONG.search(item.name):
+                item.add_marker("long")
 
 
 @pytest.fixture(scope="session")
