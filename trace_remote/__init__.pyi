@@ -1,5 +1,6 @@
 from . import analysis as analysis
 from . import report as report
+from .api.activations import activations as activations
 from .api.attention import knockout_edges as knockout_edges
 from .api.attention import knockout_heads as knockout_heads
 from .api.attention import lens as lens
@@ -20,6 +21,10 @@ from .api.known_to_all import known_to_all as known_to_all
 from .api.lazy import LazyModel as LazyModel
 from .api.loading import load as load
 from .api.own_answer import own_answer as own_answer
+from .api.pairs import pairs_from_facts as pairs_from_facts
+from .api.pairs import patch_pairs as patch_pairs
+from .api.pairs import patch_paths as patch_paths
+from .api.pairs import screen as screen
 from .api.study import Shard as Shard
 from .api.study import Study as Study
 from .api.study import study as study
@@ -29,7 +34,9 @@ from .backends.ndif.server import Server as Server
 from .data.corpus.sources import Corpus as Corpus
 from .data.corpus.sources import read_corpus as read_corpus
 from .data.fact import Fact as Fact
+from .data.pair import Pair as Pair
 from .data.readers.groups import read_groups as read_groups
+from .data.readers.pairs import read_pairs as read_pairs
 from .data.readers.reading import read_edits as read_edits
 from .data.readers.reading import read_facts as read_facts
 from .data.readers.reading import read_paraphrases as read_paraphrases

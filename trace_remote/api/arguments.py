@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 from trace_remote.data.fact import Fact
+from trace_remote.data.readers.pairs import read_pairs
 from trace_remote.data.readers.reading import read_edits, read_facts
 from trace_remote.errors import CallError, TraceError
 from trace_remote.experiments.corruptions import as_corruption
@@ -58,6 +59,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "model": loaded,
     "facts": functools.partial(_records, read=read_facts),
     "requests": functools.partial(_records, read=read_edits),
+    "pairs": functools.partial(_records, read=read_pairs),
     "edit": _edit,
     "noise": as_corruption,
     "progress": as_progress,

@@ -135,23 +135,28 @@ def lens(
     facts: Fact | Iterable[Fact],
     *,
     top: int = Lens.top,
+    position: str | int = Lens.position,
     store: StorePath = None,
     progress: Progress = no_progress,
 ) -> xr.Dataset:
-    """Read the last subject token's state after each layer through the model's final norm and head: the logit lens.
+    """Read a token's state after each layer through the model's final norm and head: the logit lens.
 
     Args:
         model: A model from `load`.
         facts: One `Fact` or several, or anything that `read_facts` takes. All are run, known to the model or not.
         top: How many tokens to keep.
+        position: Whose state is read: "subject_last", "last", a token's index, or "all".
         store: A folder in which to save results as they come. Results that are there already are not computed again.
         progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
 
     Returns:
-        A dataset with `subject_tokens` by `layer` and `rank`.
+        A dataset with `subject_tokens` by `layer` and `rank`. For any other position than the last subject token, the
+        variable is `lens_tokens` and the experiment "position_lens". "all" adds the dimension `position`.
 
     Examples:
         >>> tr.lens(model, fact, top=3).subject_tokens.shape
         (1, 1, 6, 3)
+        >>> tr.lens(model, fact, position="all").lens_tokens.dims
+        ('model', 'prompt', 'layer', 'position', 'rank')
     """
-    return run(model, Lens(top=top), facts, store=store, progress=progress)
+    return run(model, Lens(top=top, position=position), facts, store=store, progress=progress)

@@ -9,13 +9,15 @@ import xarray as xr
 
 from trace_remote.api.arguments import public
 from trace_remote.data.fact import Fact
+from trace_remote.data.pair import Pair
 from trace_remote.experiments.corruptions import DEFAULT_NOISE, Corruption, Noise, one_corruption
 from trace_remote.experiments.experiment import Experiment
 from trace_remote.experiments.knockout import Knockout
 from trace_remote.experiments.measurement import require_experiment
+from trace_remote.experiments.pairs.experiment import OnPairs, are_pairs, reads_top_tokens
 from trace_remote.experiments.patching import Patching
 from trace_remote.experiments.restoration import Restoration
-from trace_remote.experiments.scores import PROBABILITY, Score
+from trace_remote.experiments.scores import PROBABILITY, Score, TopTokens
 from trace_remote.experiments.severing import Severing
 from trace_remote.progress import Progress, no_progress
 from trace_remote.runs.runner import StorePath, distinct, results
@@ -39,6 +41,7 @@ def run(
         model: A model from `load`.
         experiment: An `Experiment`, with its settings.
         facts: One `Fact` or several, or anything that `read_facts` takes. All are run, known to the model or not.
+            With `Pair`s, the second prompt is the corrupted run, and the scores are the four of `patch_pairs`.
         store: A folder in which to save results as they come. Results that are there already are not computed again.
         progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
 
@@ -50,6 +53,11 @@ def run(
         6
     """
     require_experiment(experiment)
+    if are_pairs(facts):
+        pairs = distinct(facts, Pair, "Give facts or pairs, not both.")
+        if not reads_top_tokens(experiment):
+            return results(model, OnPairs(experiment), store, pairs, progress)
+        facts = [pair.fact for pair in pairs.values()]
     return results(model, experiment, store, distinct(facts), progress)
 
 
@@ -204,6 +212,7 @@ def patch(
     Args:
         model: A model from `load`.
         facts: One `Fact` or several, or anything that `read_facts` takes. All are run, known to the model or not.
+            With `Pair`s, the second prompt is the corrupted run, and the scores are the four of `patch_pairs`.
         branches: From each branch's label to its `Patch`, its list of them, or a `Branch`.
         into: The run to patch, "clean" or "corrupted", for the branches that don't say. See `Branch` for the default.
         noise: The noise on the subject. It is short for `corruption=`. Without either there is only the clean run.
@@ -222,5 +231,8 @@ def patch(
         >>> bool(patched.p_patched > patched.p_corrupted)
         True
     """
-    experiment = Patching(branches, one_corruption(noise, corruption), into, score)
+    chosen = one_corruption(noise, corruption)
+    if chosen is None and are_pairs(facts) and not isinstance(score, TopTokens):
+        chosen = DEFAULT_NOISE  # it stands for the second prompt
+    experiment = Patching(branches, chosen, into, score)
     return experiment.with_runs(run(model, experiment, facts, store=store, progress=progress))

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 MODULES = ("hidden", "attn", "mlp")
 """What can be patched in a layer: the block's output, and the two updates that the block adds to its input."""
 UPDATES = MODULES[1:]
+QKV = ("query", "key", "value")
+
+Columns: TypeAlias = tuple[str, list[tuple[str, list[int]]]]
+"""A module's path, and for each head-sized stretch of its output: which of `QKV` it is, and the heads that read it."""
 
 
 class Kind(TypedDict):
@@ -69,6 +73,8 @@ class Layout(TypedDict):
     """Its sliding window of attention, if that is short; else 0."""
     narrows: bool
     """Whether its products can be given only some of a block's tokens."""
+    qkv: NotRequired[list[list[Columns]]]
+    """Where queries, keys and values lie, for each of `attn_inputs`. `qkv.find_qkv` finds that when it is needed."""
     lets_through: NotRequired[bool]
     """False if hooks make some block change its input even with both updates zeroed."""
     changes: NotRequired[dict[str, Any]]

@@ -10,7 +10,7 @@ import torch
 from trace_remote.engine.discovery import check_silence, find_layout
 from trace_remote.engine.host import is_sandboxed
 from trace_remote.engine.patching.base_runs import run_base
-from trace_remote.engine.patching.branches import first_slot, tabulate, take
+from trace_remote.engine.patching.branches import SITES, first_slot, tabulate, take
 from trace_remote.engine.patching.cases import final_states
 from trace_remote.engine.patching.packed import run_packed
 from trace_remote.engine.patching.readout import read_out
@@ -117,7 +117,7 @@ def _try_strategy(
         return torch.cat(
             [final_states(model, layout, strategy, _BUDGET, base, take(table, row))[0] for row in rows[:, None]]
         )
-    padding = {"state": 2 * table["span"], "lineage": -1, "base": -1, "attn": -1, "mlp": -1}
+    padding = {"state": 2 * table["span"], **dict.fromkeys(("lineage", "base", *SITES), -1)}
 
     def moved(states: np.ndarray) -> np.ndarray:
         # The gap follows the first context token, so every computed slot moves up by its length.

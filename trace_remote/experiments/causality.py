@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from trace_remote.engine.patching.branches import WireBranch, WirePatch
+from trace_remote.engine.patching.branches import READ_BY_LATER_TOKENS, SITE_OF_PART, WireBranch, WirePatch
 
-_IN_ORDER = ("attn", "mlp", "hidden")
+_IN_ORDER = ("qkv", "attn", "mlp", "hidden")
 
 
 def why_idle(patches: Iterable[WirePatch], branch: WireBranch, subject_start: int, last: int, layers: int) -> str:
@@ -24,10 +24,13 @@ def why_idle(patches: Iterable[WirePatch], branch: WireBranch, subject_start: in
     for patch in whole:
         if not is_pin(patch):
             first_change[patch[1]] = min(_depth(patch), first_change.get(patch[1], _depth(patch)))
-    replaced_states = {(position, layer) for module, position, layer, _, _ in whole if module == "hidden"}
+    replaced_states = {patch[1:3] for patch in whole if patch[0] == "hidden" and patch[4][0] != "+"}
+    keyed = [patch for patch in whole if patch[0][0] in READ_BY_LATER_TOKENS and not is_pin(patch)]
 
     def follows_change(patch: WirePatch) -> bool:
-        # A change reaches later tokens only through the attention of a later layer.
+        if any(key[1] < patch[1] and _depth(key) < _depth(patch) for key in keyed):
+            return True
+        # Any other change reaches later tokens only through the attention of a later layer.
         return any(
             depth < _depth(patch) if position == patch[1] else position < patch[1] and depth[0] < patch[2]
             for position, depth in first_change.items()
@@ -41,6 +44,8 @@ def why_idle(patches: Iterable[WirePatch], branch: WireBranch, subject_start: in
             return f"the {run} run has that value there already, so put the patch after one that changes it"
         if is_pin(patch):
             return "the clean and corrupted runs are the same before the subject, so choose a token from the subject on"
+        if module[0] in READ_BY_LATER_TOKENS:
+            return ""
         if layer == layers - 1 and position < last:
             return "nothing reads the last layer before the last token, so choose an earlier layer or positions='last'"
         if module != "hidden" and (position, layer) in replaced_states:
@@ -56,4 +61,4 @@ def why_idle(patches: Iterable[WirePatch], branch: WireBranch, subject_start: in
 
 def _depth(patch: WirePatch) -> tuple[int, int]:
     """Sorts patches of one token in the order in which they are made."""
-    return patch[2], _IN_ORDER.index(patch[0] if isinstance(patch[0], str) else "attn")
+    return patch[2], _IN_ORDER.index(patch[0] if isinstance(patch[0], str) else SITE_OF_PART[patch[0][0]])

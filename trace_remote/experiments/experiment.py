@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +11,8 @@ import numpy as np
 
 from trace_remote.errors import TraceError
 from trace_remote.experiments.corruptions import Corruption, as_corruption
-from trace_remote.experiments.grids import Grid, gap
-from trace_remote.experiments.measurement import Measurement
-from trace_remote.experiments.patches import RUNS, Branch
+from trace_remote.experiments.grids import Grid, branches_of, grid_schema, split_among, with_unpatched
+from trace_remote.experiments.measurement import Measurement, require_numbers
 from trace_remote.experiments.scores import PROBABILITY, LogitDifference, Score, TopTokens, as_score
 from trace_remote.ids import content_id
 from trace_remote.store.files import stored_in
@@ -121,14 +120,8 @@ class Experiment(Measurement):
 
     def _variables(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
         """All its grids, by the names that they have in the results."""
-        grids = self.grids(model, encoding)
-        if not isinstance(grids, dict) or not grids or not all(isinstance(grid, Grid) for grid in grids.values()):
-            raise TraceError(f"{type(self).__name__}.grids() must give a dict from each variable's name to its Grid.")
-        if taken := grids.keys() & set(RUNS):
-            raise TraceError(f"The name {taken.pop()!r} is that of an unpatched run: give the grid another.")
-        unpatched = {run: Grid(lambda run=run: Branch(into=run)) for run in RUNS[: 1 + bool(self.corruption)]}
         prefix = "score" if self._has_score_dimension else self._scores[0]._prefix
-        return {f"{prefix}_{name}".rstrip("_"): grid for name, grid in (unpatched | grids).items()}
+        return with_unpatched(self.grids(model, encoding), type(self).__name__, prefix, bool(self.corruption))
 
     @property
     def _speaks_wire(self) -> bool:
@@ -138,20 +131,8 @@ class Experiment(Measurement):
     def schema(self, model: Model, example: Encoding | None) -> tuple[Dims, dict[str, list[Any]]]:
         if self._speaks_wire or example is None:
             return super().schema(model, example)
-        variables, first = self._variables(model, example), ("score",) * self._has_score_dimension
-        last = ("rank",) * isinstance(self._scores[0], TopTokens)
-        labels: dict[str, list[Any]] = {"score": [score.name for score in self._scores]} if first else {}
-        for name, grid in variables.items():
-            if "position" in grid._labels:
-                raise TraceError(
-                    f"The dimension 'position' of {name} must be range(len(encoding.prompt)): give None for the "
-                    "positions that you leave out."
-                )
-            labels |= grid._labels
-        for name, grid in variables.items():
-            if odd := [dim for dim in grid._dimensions if grid._labels.get(dim) != labels.get(dim)]:
-                raise TraceError(f"{name} has other values of {odd[0]!r} than another grid: name them differently.")
-        return {name: (*first, *grid._dimensions, *last) for name, grid in variables.items()}, labels
+        scores = [score.name for score in self._scores] if self._has_score_dimension else []
+        return grid_schema(self._variables(model, example), scores, self._scores[0]._dims)
 
     def prepare(self, model: Model, weights: str) -> dict[str, Any]:
         return self._corruption._prepare(model) if self._corruption and not self._speaks_wire else {}
@@ -169,11 +150,7 @@ class Experiment(Measurement):
 
         for answers in model.answer(list(facts), plan, journal):
             for label, answer in answers.items():
-                if answer["p"].isnan().any():
-                    raise TraceError(
-                        f"{model.name} overflowed in {model.layout['dtype']} on {facts[label].prompt!r}: use "
-                        "bfloat16 or float32, or less noise."
-                    )
+                require_numbers(model, answer["p"], facts[label].prompt, ", or less noise")
             yield {label: self.label(model, encodings[label], answer) for label, answer in answers.items()}
 
     def _require_sense(
@@ -215,10 +192,7 @@ class Experiment(Measurement):
         case = self._case(model, fact, encoding, prepared)
         if self._lacks(case):
             return case
-        branches = [branch for grid in self._variables(model, encoding).values() for branch in grid._cells.values()]
-        patches = (patch for branch in branches for patch in branch.patches if not isinstance(patch.value, str))
-        case["branches"] = [branch._wire(model, encoding, bool(self.corruption)) for branch in branches]
-        return case | {"vectors": {patch._source: patch._vector for patch in patches}}
+        return case | branches_of(self._variables(model, encoding), model, encoding, bool(self.corruption))
 
     def label(self, model: Model, encoding: Encoding, answer: Answer) -> Record:
         """The answer to `plan`'s case, by variable.
@@ -226,14 +200,10 @@ class Experiment(Measurement):
         :meta private:
         """
         variables = self._variables(model, encoding)
-        ends = np.cumsum([len(grid._cells) for grid in variables.values()])
-        by_score: list[Sequence[np.ndarray]] = []
-        for values in (score._values(model, answer) for score in self._scores):
-            if len(values) < ends[-1]:  # the fact could not be measured
-                values = np.full((ends[-1], *values.shape[1:]), gap(values), values.dtype)
-            by_score.append(list(map(Grid._filled, variables.values(), np.split(values, ends[:-1]), strict=True)))
-        found = (np.stack(values) if self._has_score_dimension else values[0] for values in zip(*by_score, strict=True))
-        return dict(zip(variables, found, strict=True))
+        by_score = [split_among(variables, score._values(model, answer)) for score in self._scores]
+        if not self._has_score_dimension:
+            return by_score[0]
+        return {name: np.stack([values[name] for values in by_score]) for name in variables}
 
 
 def scoring_case(encoding: Encoding, branches: list[WireBranch]) -> Case:

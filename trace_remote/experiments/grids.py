@@ -6,12 +6,17 @@ import itertools
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from trace_remote.errors import TraceError
-from trace_remote.experiments.patches import Branch, as_branch
+from trace_remote.experiments.patches import RUNS, Branch, as_branch
+
+if TYPE_CHECKING:
+    from trace_remote.models.model import Model
+    from trace_remote.models.tokens import Encoding
+    from trace_remote.store.schema import Dims
 
 
 class Grid:
@@ -62,6 +67,54 @@ class Grid:
         flat = np.full((np.prod(shape, dtype=int), *values.shape[1:]), gap(values), values.dtype)
         flat[list(self._cells)] = values
         return flat.reshape((*shape, *values.shape[1:]))
+
+
+def with_unpatched(grids: Any, owner: str, prefix: str, is_corrupted: bool) -> dict[str, Grid]:
+    """An experiment's grids and its unpatched runs, by the names that they have in the results."""
+    if not isinstance(grids, dict) or not grids or not all(isinstance(grid, Grid) for grid in grids.values()):
+        raise TraceError(f"{owner}.grids() must give a dict from each variable's name to its Grid.")
+    if taken := grids.keys() & set(RUNS):
+        raise TraceError(f"The name {taken.pop()!r} is that of an unpatched run: give the grid another.")
+    unpatched = {run: Grid(lambda run=run: Branch(into=run)) for run in RUNS[: 1 + is_corrupted]}
+    return {f"{prefix}_{name}".rstrip("_"): grid for name, grid in (unpatched | grids).items()}
+
+
+def grid_schema(
+    variables: dict[str, Grid], scores: list[str], last: tuple[str, ...] = ()
+) -> tuple[Dims, dict[str, list[Any]]]:
+    """The variables' dimensions, and their labels. With `scores` there is a first one for these; `last` follow."""
+    labels: dict[str, list[Any]] = {"score": scores} if scores else {}
+    first = tuple(labels)
+    for name, grid in variables.items():
+        if "position" in grid._labels:
+            raise TraceError(
+                f"The dimension 'position' of {name} must be range(len(encoding.prompt)): give None for the "
+                "positions that you leave out."
+            )
+        labels |= grid._labels
+    for name, grid in variables.items():
+        if odd := [dim for dim in grid._dimensions if grid._labels.get(dim) != labels.get(dim)]:
+            raise TraceError(f"{name} has other values of {odd[0]!r} than another grid: name them differently.")
+    return {name: (*first, *grid._dimensions, *last) for name, grid in variables.items()}, labels
+
+
+def branches_of(variables: dict[str, Grid], model: Model, encoding: Encoding, is_corrupted: bool) -> dict[str, Any]:
+    """The `branches` and `vectors` of the engine's case."""
+    branches = [branch for grid in variables.values() for branch in grid._cells.values()]
+    patches = (patch for branch in branches for patch in branch.patches if not isinstance(patch.value, str))
+    wired = [branch._wire(model, encoding, is_corrupted) for branch in branches]
+    return {"branches": wired, "vectors": {patch._source: patch._vector for patch in patches}}
+
+
+def split_among(variables: dict[str, Grid], values: np.ndarray) -> dict[str, np.ndarray]:
+    """(branch, ...) as each variable's (*dimensions, ...)."""
+    ends = np.cumsum([len(grid._cells) for grid in variables.values()])
+    if len(values) < ends[-1]:  # the fact could not be measured
+        values = np.full((ends[-1], *values.shape[1:]), gap(values), values.dtype)
+    return {
+        name: grid._filled(own)
+        for (name, grid), own in zip(variables.items(), np.split(values, ends[:-1]), strict=True)
+    }
 
 
 def gap(values: np.ndarray) -> Any:

@@ -9,7 +9,8 @@ from trace_remote.experiments.between_runs import BetweenRuns
 from trace_remote.experiments.corruptions import DEFAULT_NOISE, Noise
 from trace_remote.experiments.experiment import Experiment
 from trace_remote.experiments.grids import Grid
-from trace_remote.experiments.patches import DIRECTIONS, PLACES, Branch, Patch, require_attention
+from trace_remote.experiments.inner_sites import require_attention
+from trace_remote.experiments.patches import DIRECTIONS, PLACES, Branch, Patch
 from trace_remote.validation import plain_numbers, require_choice, require_count
 from trace_remote.windows import layers_around
 

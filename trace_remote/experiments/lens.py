@@ -1,4 +1,4 @@
-"""The tokens that the subject's state promotes after each layer, through the model's own final norm and head."""
+"""The tokens that a token's state promotes after each layer, through the model's own final norm and head."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class Lens(Experiment):
 
     Args:
         top: How many tokens to keep.
+        position: Whose state is read: "subject_last", "last", a token's index, or "all".
 
     Examples:
         >>> tr.run(model, tr.Lens(top=3), fact).subject_tokens.shape
@@ -33,14 +34,17 @@ class Lens(Experiment):
     name = "lens"
 
     top: int = 20
+    position: str | int = "subject_last"
 
     def __post_init__(self) -> None:
         plain_numbers(self)
         require_count("The number of top tokens", self.top, 500)
-        vars(self)["score"] = TopTokens(self.top, position="subject_last")
+        vars(self)["score"] = TopTokens(self.top, position=self.position)
+        if self.position != "subject_last":
+            vars(self)["name"] = "position_lens"
 
     def settings(self) -> dict[str, Any]:
-        return {"top": self.top}
+        return {"top": self.top} | ({} if self.position == "subject_last" else {"readout": self.position})
 
     def grids(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
         if not model.layout.get("lets_through", True):
@@ -52,8 +56,9 @@ class Lens(Experiment):
         def passed_on(layer: int) -> list[Patch]:
             """With every later update zeroed, a layer's state reaches the head as it is."""
             later = range(layer + 1, model.layers)
-            return [Patch(module, later, value="zero") for module in UPDATES if later]
+            return [Patch(module, later, self.position, "zero") for module in UPDATES if later]
 
-        return {"subject_tokens": Grid(passed_on, layer=range(model.layers))}
+        name = "subject_tokens" if self.position == "subject_last" else "lens_tokens"
+        return {name: Grid(passed_on, layer=range(model.layers))}
 
     _variables = grids  # the last layer's state is the clean run's

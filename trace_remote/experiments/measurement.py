@@ -54,6 +54,13 @@ class Measurement(ABC):
         """For those of its dimensions that are not numbered."""
         return {}
 
+    def encode(self, model: Model, fact: Any) -> Encoding:
+        """The fact's tokens with no lead-in, which takes no run of the model.
+
+        :meta private:
+        """
+        return encode_with(model, fact)
+
     def encodings(self, model: Model, facts: Mapping[str, Fact], folder: Path | None = None) -> dict[str, Encoding]:
         """The facts' tokens as it measures them. `folder` is that of its run.
 
@@ -96,6 +103,13 @@ class Measurement(ABC):
         self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
     ) -> Iterator[dict[str, Record]]:
         """Its variables for these facts, by their ids, a job at a time."""
+
+
+def require_numbers(model: Model, values: Any, prompt: str, remedy: str = "") -> None:
+    if values.isnan().any():
+        raise TraceError(
+            f"{model.name} overflowed in {model.layout['dtype']} on {prompt!r}: use bfloat16 or float32{remedy}."
+        )
 
 
 def is_unmoved(model: Model, log_p: Any, stored: np.ndarray) -> bool:

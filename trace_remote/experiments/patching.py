@@ -19,7 +19,7 @@ from trace_remote.experiments.patches import (
     Patch,
     as_branch,
 )
-from trace_remote.experiments.scores import PROBABILITY
+from trace_remote.experiments.scores import PROBABILITY, TopTokens
 from trace_remote.ids import content_id
 
 if TYPE_CHECKING:
@@ -50,7 +50,10 @@ class Patching(Experiment):
     def settings(self) -> dict[str, Any]:
         def described(patch: Patch) -> list[Any]:
             edges = [patch.attending_to] if patch.attending_to else []
-            return [patch.module, patch.layers, patch.positions, patch._source, patch.heads, *edges]
+            inner = (
+                [patch.part, patch.neurons, patch.add] if patch.part != "output" or patch.neurons or patch.add else []
+            )
+            return [patch.module, patch.layers, patch.positions, patch._source, patch.heads, *edges, *inner]
 
         patches = [[label, list(map(described, branch.patches))] for label, branch in self.branches.items()]
         settings = {"patches": content_id(patches), **({} if self.corruption else {"noise": "none"}), **self._choices()}
@@ -76,7 +79,7 @@ class Patching(Experiment):
         alike: dict[tuple[Any, str, str], dict[str, list[Patch]]] = {}
         for label, branch in self.branches.items() if is_whole else ():
             for patch in branch.patches:
-                kind = (branch.into, patch.module, patch.value if isinstance(patch.value, str) else "vector")
+                kind = (branch.into, patch._site, patch.value if isinstance(patch.value, str) else "vector")
                 alike.setdefault(kind, {}).setdefault(label, []).append(patch)
         for by_branch in alike.values():
             places = {frozenset((patch.layers, patch.positions) for patch in patches) for patches in by_branch.values()}
@@ -95,5 +98,6 @@ class Patching(Experiment):
 
         run, whole = self.branches[label]._wire(model, encoding, bool(self.corruption))
         tested = by_layer(wire for patch in patches for wire in patch._wire(model, encoding))
-        read = getattr(encoding, getattr(self._scores[0], "position", "last"))
+        score = self._scores[0]
+        read = score._reads(model, encoding)[0] if isinstance(score, TopTokens) else encoding.last
         return why_idle(tested, (run, by_layer(whole)), min(encoding.mentions)[0], read, model.layers)

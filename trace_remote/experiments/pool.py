@@ -41,6 +41,9 @@ class Pool:
         return f"<{len(self._facts)} facts #{self.id}>"
 
     def others(self, model: Model, fact: Fact, encoding: Encoding) -> Iterator[Encoding]:
+        return (swapped for _, swapped in self.swaps(model, fact, encoding))
+
+    def swaps(self, model: Model, fact: Fact, encoding: Encoding) -> Iterator[tuple[Fact, Encoding]]:
         """In a seeded order, the fact's prompt with other subjects of its relation, each before its other object.
 
         They keep the fact's own lead-in, so that the texts differ in the subject alone.
@@ -56,4 +59,4 @@ class Pool:
             except TraceError:
                 continue
             if other.subject != fact.subject and swapped.object[0] != encoding.object[0]:
-                yield swapped
+                yield other, swapped

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from trace_remote.errors import TraceError
+from trace_remote.experiments.patches import tokens_at
 from trace_remote.experiments.pool import Pool
 from trace_remote.validation import plain_numbers, require_choice, require_count
 
@@ -25,6 +26,11 @@ class Score:
     """Of the engine's answer."""
     _prefix: ClassVar[str] = "score"
     """Of the variables that hold it."""
+
+    @property
+    def _dims(self) -> tuple[str, ...]:
+        """Of each branch's value."""
+        return ()
 
     def _settings(self) -> dict[str, Any]:
         return {"score": self.name}
@@ -108,7 +114,8 @@ class TopTokens(Score):
 
     Args:
         top: How many tokens to keep.
-        position: Whose final state is read: "last" or "subject_last".
+        position: Whose final state is read: "last", "subject_last" or a token's index. "all" reads every token, along
+            the dimension `position`.
 
     Examples:
         >>> zeroed = {"first MLP": tr.Patch("mlp", 0, "subject", "zero")}
@@ -118,22 +125,33 @@ class TopTokens(Score):
 
     top: int = 20
     _: KW_ONLY
-    position: str = "last"
+    position: str | int = "last"
     name, _field, _prefix = "top_tokens", "top", "top_tokens"
 
     def __post_init__(self) -> None:
         plain_numbers(self)
         require_count("The number of top tokens", self.top, 5000)
-        require_choice("The position to read", self.position, ("subject_last", "last"))
+        if type(self.position) is not int:
+            require_choice("The position to read", self.position, ("subject_last", "last", "all"))
+
+    @property
+    def _dims(self) -> tuple[str, ...]:
+        return ("position", "rank") if self.position == "all" else ("rank",)
+
+    def _reads(self, model: Model, encoding: Encoding) -> list[int]:
+        return list(tokens_at(self.position if isinstance(self.position, str) else (self.position,), model, encoding))
 
     def _settings(self) -> dict[str, Any]:
         return {"score": self.name, "top": self.top, "readout": self.position}
 
     def _wire(self, model: Model, fact: Fact, encoding: Encoding, case: Any) -> dict[str, Any]:
-        return {"reads": [getattr(encoding, self.position)], "targets": [0], "top_k": self.top}
+        reads = self._reads(model, encoding)
+        return {"reads": reads, "targets": [0] * len(reads), "top_k": self.top}
 
     def _values(self, model: Model, answer: Any) -> np.ndarray:
-        distinct, where = np.unique(answer["top"][:, 0].numpy(), return_inverse=True)
+        distinct, where = np.unique(
+            answer["top"].numpy()[:, slice(None) if self.position == "all" else 0], return_inverse=True
+        )
         return np.array(model.tokens.texts(distinct.tolist()), dtype=object)[where]
 
 

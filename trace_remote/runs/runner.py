@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -15,8 +15,9 @@ import numpy as np
 import xarray as xr
 
 from trace_remote.data.fact import Fact
+from trace_remote.data.pair import Pair
 from trace_remote.errors import TraceError
-from trace_remote.experiments.lead_ins import adopt, encode_with, keep_to
+from trace_remote.experiments.lead_ins import adopt, keep_to
 from trace_remote.experiments.measurement import Measurement
 from trace_remote.progress import Progress
 from trace_remote.runs.finder import RunFinder
@@ -33,12 +34,12 @@ type StorePath = str | os.PathLike | None
 
 
 def distinct(
-    facts: Fact | Iterable[Fact],
-    kind: type[Fact] = Fact,
+    facts: Any,
+    kind: type = Fact,
     refusal: str = "There are no facts to run: give a Fact or a list of them, as read_facts returns.",
 ) -> dict[str, Any]:
     """The facts by id, in their order. There must be some, and all of that kind."""
-    listed = [facts] if isinstance(facts, Fact) else list(facts)
+    listed = [facts] if isinstance(facts, Fact | Pair) else list(facts)
     if not listed or not all(isinstance(fact, kind) for fact in listed):
         raise TraceError(refusal)
     return {fact.id: fact for fact in listed}
@@ -76,7 +77,7 @@ class Runner:
     def measure(self, facts: dict[str, Fact]) -> Iterator[dict[str, Record]]:
         """The facts' records, a job at a time. Nothing is stored."""
         # All are tokenised first, so that a bad fact stops the run at once and not hours in.
-        bare = [encode_with(self.model, fact) for fact in facts.values()]
+        bare = [self.experiment.encode(self.model, fact) for fact in facts.values()]
         if not bare:
             return
         self._example = bare[0]

@@ -150,8 +150,12 @@ class _Source:
     float_columns: set[str] = field(default_factory=set)
 
 
-def _read[Item: Fact](
-    source: _Source, naming: Naming, build: Callable[[Builder, Cells], Item], skip_bad: bool
+def _read[Item](
+    source: _Source,
+    naming: Naming,
+    build: Callable[[Builder, Cells], Item],
+    skip_bad: bool,
+    wanted: str = "facts: add rows with a prompt, a subject and an object",
 ) -> list[Item]:
     builder, where = Builder(source.label), source.where
     items: list[Item] = []
@@ -185,7 +189,7 @@ def _read[Item: Fact](
             if not skip_bad:
                 raise TraceError(f"{bad[0]} To go on without such rows, use --skip-bad (skip_bad=True).") from None
     if not items:
-        raise TraceError(bad[0] if bad else f"{where} holds no facts: add rows with a prompt, a subject and an object.")
+        raise TraceError(bad[0] if bad else f"{where} holds no {wanted}.")
     if unseen:
         raise TraceError(f"{where}: {unseen_column()}")
     for name in sorted(source.float_columns):

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
 
-from trace_remote.engine.layout import MODULES
-from trace_remote.engine.patching.branches import PART, spans_of
+from trace_remote.engine.changes import projection_path
+from trace_remote.engine.patching.branches import PART, SITE_OF_PART, SITES, spans_of
 from trace_remote.engine.sites import module_at, tensor_of
 from trace_remote.engine.tracing import apply_change, run_trace, skip_head
 
 if TYPE_CHECKING:
     from trace_remote.engine.layout import Layout
-    from trace_remote.engine.patching.branches import Case, Corruption, Part, Table
+    from trace_remote.engine.patching.branches import Case, Corruption, Table
 
 
 class BaseRuns(TypedDict):
     """Each tensor is a *record*: (run * case * position, width) with the clean run first; the vectors; and zeros.
 
-    Those of `attn`, `mlp` and `heads` end after the clean run, unless some patch copies from a corrupted one.
+    Those of `attn`, `mlp` and `inner` end after the clean run, unless some patch copies from a corrupted one.
     """
 
     length: int
     span: int
     vectors: list[str]
-    parts: list[Part]
+    parts: list[tuple[str, tuple[int, ...], bool]]
     ids: torch.Tensor
     """The record of the tokens, whose width is 1."""
     samples: int
@@ -35,10 +35,12 @@ class BaseRuns(TypedDict):
     """The input of each block, then the output of the last."""
     attn: list[torch.Tensor]
     mlp: list[torch.Tensor]
-    heads: list[torch.Tensor]
-    """The inputs of attention's output matrices, if any head is given a recorded value."""
+    inner: dict[str, torch.Tensor]
+    """Where parts are patched, by the module's path: its queries, keys or values, or an output matrix's input."""
     attn_inputs: list[list[torch.Tensor]]
     """The outputs of attention's input matrices, if they were asked for."""
+    is_noting: NotRequired[bool]
+    """Whether patches of queries, keys and values fill `inner` instead of reading it: see `routes.py`."""
 
 
 def to_device(array: np.ndarray, like: torch.Tensor) -> torch.Tensor:
@@ -89,13 +91,13 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table, attn_i
                 ids[1:, index, positions] = torch.tensor(subjects)[torch.arange(samples) % len(subjects)][:, is_run]
 
     patches = table["patches"]
-    copied = [MODULES[index] for index in np.unique(patches[patches[:, 5] < 2 * table["span"], 1])]
-    copied += ["heads"] * bool(((patches[:, 5] >= PART) & (patches[:, 5] % PART < 2 * table["span"])).any())
-    copied += ["attn_inputs"] * attn_inputs
+    copied = [SITES[index] for index in np.unique(patches[patches[:, 5] < 2 * table["span"], 1])]
+    is_routed = "route" in cases[0]
+    copied += ["attn_inputs"] * attn_inputs + ["attn"] * is_routed
     source = patches[patches[:, 1] > 0, 5] % PART // table["span"]
-    kept = None if (source == 1).any() else table["span"]
+    kept = None if is_routed or (source == 1).any() else table["span"]
     named = {name: vector for case in cases for name, vector in case.get("vectors", {}).items()}
-    vectors = torch.tensor([named[name] for name in reversed(table["vectors"])]).view(-1, layout["width"])
+    vectors = [named[name] for name in reversed(table["vectors"])]
     base: BaseRuns = {
         "ids": _record(ids[..., None]),
         "length": length,
@@ -107,12 +109,22 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table, attn_i
         "hidden": [],
         "attn": [],
         "mlp": [],
-        "heads": [],
+        "inner": {},
         "attn_inputs": [],
     }
-    records = run_trace(model, layout, _record_layers, noise, copied, kept, vectors, input_ids=ids.flatten(0, 1))
-    base["hidden"], base["attn"], base["mlp"], base["heads"], base["attn_inputs"] = records
+    wanted = {*copied, *_inner_sites(table)}
+    records = run_trace(model, layout, _record_layers, noise, wanted, kept, vectors, input_ids=ids.flatten(0, 1))
+    base["hidden"], base["attn"], base["mlp"], base["inner"], base["attn_inputs"] = records
     return base
+
+
+def _inner_sites(table: Table) -> set[tuple[int, str]]:
+    """The layers and sites of which some heads or neurons are patched."""
+    _, _, _, first, stop, code = table["patches"][table["patches"][:, 5] >= PART].T
+    spans = {*zip((code // PART - 1).tolist(), first.tolist(), stop.tolist(), strict=True)}
+    kinds = [(table["parts"][part][0], range(*layers)) for part, *layers in spans]
+    inner = SITE_OF_PART.keys() - {"edges"}
+    return {(layer, SITE_OF_PART[kind]) for kind, layers in kinds if kind in inner for layer in layers}
 
 
 def _record(states: torch.Tensor, vectors: torch.Tensor | None = None, kept: int | None = None) -> torch.Tensor:
@@ -121,23 +133,38 @@ def _record(states: torch.Tensor, vectors: torch.Tensor | None = None, kept: int
 
 
 def _record_layers(
-    model: Any, layout: Any, noise: torch.Tensor, copied: list[str], kept: int | None, vectors: torch.Tensor
-) -> list[list]:
+    model: Any, layout: Any, noise: torch.Tensor, wanted: set, kept: int | None, vectors: list[list[float]]
+) -> list[Any]:
+    """`wanted` has the modules and the inner sites to record, beside every block's output."""
+    by_width: dict[int, torch.Tensor] = {}
+
+    def record(states: torch.Tensor, kept: int | None = None) -> torch.Tensor:
+        if (width := states.shape[-1]) not in by_width:
+            by_width[width] = torch.tensor(np.array([np.resize(vector, width) for vector in vectors])).view(-1, width)
+        return _record(states, by_width[width] if vectors else None, kept)
+
     add_noise(model, layout, noise)
-    hidden = [_record(module_at(model, layout["hidden"][0]).input, vectors)]
+    hidden = [record(module_at(model, layout["hidden"][0]).input)]
     updates: dict[str, list[torch.Tensor]] = {"attn": [], "mlp": []}
-    heads, attn_inputs = [], []
+    inner: dict[str, torch.Tensor] = {}
+    attn_inputs: list[list[torch.Tensor]] = [[] for _ in layout["hidden"] if "attn_inputs" in wanted]
     for layer, block in enumerate(layout["hidden"]):
-        if "attn_inputs" in copied:
-            attn_inputs.append([_record(module_at(model, path).output) for path in layout["attn_inputs"][layer]])
-        if "heads" in copied:
-            heads.append(_record(module_at(model, layout["attn_projection"][layer]).input, kept=kept))
+        for index, path in enumerate(layout["attn_inputs"][layer]):
+            if attn_inputs:
+                attn_inputs[layer].append(record(module_at(model, path).output))
+            if (layer, "qkv") in wanted:
+                site = layout["qkv"][layer][index][0]
+                is_recorded = attn_inputs and site == path
+                inner[site] = attn_inputs[layer][-1] if is_recorded else record(module_at(model, site).output, kept)
         for module, records in updates.items():
+            if (layer, module) in wanted:
+                path = projection_path(layout, (layer, module))
+                inner[path] = record(module_at(model, path).input, kept)
             apply_change(model, layout, (layer, module))
-            if module in copied:
-                records.append(_record(tensor_of(module_at(model, layout[module][layer]).output), vectors, kept))
+            if module in wanted:
+                records.append(record(tensor_of(module_at(model, layout[module][layer]).output), kept))
             else:
                 records.append(hidden[0][-1 - len(vectors) :])  # only ever asked for its constants
-        hidden.append(_record(tensor_of(module_at(model, block).output), vectors))
+        hidden.append(record(tensor_of(module_at(model, block).output)))
     skip_head(model, layout)
-    return [hidden, updates["attn"], updates["mlp"], heads, attn_inputs]
+    return [hidden, updates["attn"], updates["mlp"], inner, attn_inputs]

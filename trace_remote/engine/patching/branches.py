@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypeAlias, TypedDic
 
 import numpy as np
 
-from trace_remote.engine.layout import MODULES
+from trace_remote.engine.layout import MODULES, QKV
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -18,12 +18,18 @@ if TYPE_CHECKING:
     import torch
 
 PART = 2**32
-"""A patch of a part of attention has the code `ref + PART * (1 + the part's index)`."""
+"""A patch that adds, or writes only a part of its site, has the code `ref + PART * (1 + the part's index)`."""
+SITES = (*MODULES, "qkv")
+"""A branch can patch each of these once for each token and layer."""
+SITE_OF_PART = {"heads": "attn", "edges": "attn", "neurons": "mlp", **dict.fromkeys(QKV, "qkv")}
+READ_BY_LATER_TOKENS = ("key", "value")
 
 Part: TypeAlias = tuple[str, tuple[int, ...]]
-"""("heads", their numbers), or ("edges", the positions that the token may not attend to)"""
+"""("heads", "query", "key" or "value", the heads' numbers); ("neurons", their numbers); or ("edges", the positions
+that the token may not attend to)"""
 WirePatch: TypeAlias = tuple[str | Part, int, int, int, str]
-"""(module or part, position, first layer, one past the last layer, source: a run, "zero" or a vector's name)"""
+"""(module or part, position, first layer, one past the last layer, source). The source is a run, "zero" or a vector's
+name. After a "+" it is added to what is there."""
 WireBranch: TypeAlias = tuple[str, tuple[WirePatch, ...]]
 """(base run: "clean" or "corrupted", patches)"""
 Strategy: TypeAlias = Literal["packed", "packed-dense", "plain", "full"]
@@ -43,6 +49,15 @@ class Corruption(TypedDict):
     """(sample, token, width): the noise, where it has been drawn already."""
 
 
+class Route(TypedDict):
+    """The only way by which a branch's patch may act: see `routes.py`."""
+
+    part: str
+    """One of `QKV`."""
+    receivers: list[tuple[int, tuple[int, ...]]]
+    """Layers, each with its receiving heads. With none, the route ends at the logits."""
+
+
 class Case(TypedDict):
     """One text, and every branch to run on it."""
 
@@ -58,7 +73,11 @@ class Case(TypedDict):
     rivals: NotRequired[list[int]]
     """Tokens to set against the first target, which the samples take in turn. It asks for `log_p` and `margin`."""
     vectors: NotRequired[dict[str, list[float]]]
-    """By name, which means the same in every case."""
+    """By name, which means the same in every case. A vector is repeated to fill its site, as one for a head is."""
+    candidates: NotRequired[list[list[int]]]
+    """For each read, tokens to score in the place of the target. It asks for `candidates` and `divergence`."""
+    route: NotRequired[Route]
+    """It is the same in every case, and needs a single sample."""
 
 
 class Answer(TypedDict):
@@ -70,6 +89,10 @@ class Answer(TypedDict):
     """(branch,): the mean over samples of the joint log-probability."""
     margin: NotRequired[torch.Tensor]
     """(branch,): the mean of the first target's logit less its rival's; NaN without rivals."""
+    candidates: NotRequired[torch.Tensor]
+    """(branch, read, candidate): their log-probabilities in the first sample."""
+    divergence: NotRequired[torch.Tensor]
+    """(branch,): KL(clean run, branch) of the next token at the first read, in the first sample."""
 
 
 class Table(TypedDict):
@@ -82,7 +105,8 @@ class Table(TypedDict):
     length: int
     span: int
     vectors: list[str]
-    parts: list[Part]
+    parts: list[tuple[str, tuple[int, ...], bool]]
+    """Each as on the wire, or (module, (0,)) for a whole one; and whether it is added to."""
     case: np.ndarray
     """(branch,)"""
     base: np.ndarray
@@ -96,7 +120,7 @@ class Table(TypedDict):
     end: np.ndarray
     """(branch,): one past the last position read."""
     patches: np.ndarray
-    """(patch, 6): branch, module, position, first layer, stop layer, and ref or code."""
+    """(patch, 6): branch, site, position, first layer, stop layer, and ref or code."""
 
 
 def spans_of(corruption: Corruption) -> list[tuple[int, int]]:
@@ -112,7 +136,7 @@ def simplify(branch: WireBranch, case: Case, layers: int) -> WireBranch:
         agree_until = 0
     kept = []
     for module, position, first, stop, source in patches:
-        stop = min(stop, layers if position in case["reads"] else layers - 1)
+        stop = min(stop, layers if position in case["reads"] or module[0] in READ_BY_LATER_TOKENS else layers - 1)
         if first < stop and agree_until <= position <= case["reads"][-1]:
             kept.append((module, position, first, stop, source))
     if all(patch[4] == base for patch in kept):
@@ -133,19 +157,23 @@ def tabulate(cases: list[Case], layers: int) -> tuple[Table, list[list[int]]]:
     patches: list[int] = []
     vectors = list({name: None for case in cases for name in case.get("vectors", ())})
     constants = {name: 2 * span + index for index, name in enumerate(["zero", *vectors])}
-    parts: dict[Part, int] = {}
+    parts: dict[tuple[str, tuple[int, ...], bool], int] = {}
     for row, (index, (base, branch)) in enumerate(rows):
         origin = {"clean": index * length, "corrupted": span + index * length}
         end = cases[index]["reads"][-1] + 1
         # A block's output is the next block's input, so replacing it runs nothing in its own layer.
-        birth = min((first + (module == "hidden") for module, _, first, _, _ in branch), default=layers)
+        births = (first + (module == "hidden" and source[0] != "+") for module, _, first, _, source in branch)
+        birth = min(births, default=layers)
         columns.append((index, origin[base], birth, min((patch[1] for patch in branch), default=end), end))
         for module, position, first, stop, source in branch:
+            is_added = source[0] == "+"
+            source = source[is_added:]
             ref = constants[source] if source in constants else origin[source] + position
-            if not isinstance(module, str):
-                ref += PART * parts.setdefault(module, 1 + len(parts))
-                module = "attn"
-            patches += (row, MODULES.index(module), position, first, stop, ref)
+            if is_added or not isinstance(module, str):
+                kind, members = (module, (0,)) if isinstance(module, str) else module
+                ref += PART * parts.setdefault((kind, members, is_added), 1 + len(parts))
+                module = SITE_OF_PART.get(kind, kind)
+            patches += (row, SITES.index(module), position, first, stop, ref)
     is_read = np.zeros((len(cases), length), dtype=bool)
     for index, case in enumerate(cases):
         is_read[index, case["reads"]] = True
@@ -190,12 +218,22 @@ def first_slot(table: Mapping[str, Any]) -> int:
 
 
 def replacements(table: Table, layer: int) -> np.ndarray:
-    """(module, branch, position): the ref that replaces each activation of this layer, or -1."""
+    """(site, branch, position): the ref or code that patches each activation of this layer, or -1."""
     patches = table["patches"]
     branch, module, position, _, _, ref = patches[(patches[:, 3] <= layer) & (layer < patches[:, 4])].T
-    refs = np.full((len(MODULES), len(table["case"]), table["length"]), -1)
+    refs = np.full((len(SITES), len(table["case"]), table["length"]), -1)
     refs[module, branch, position] = ref
     return refs
+
+
+def whole(codes: np.ndarray) -> np.ndarray:
+    """The refs that replace the module's whole output, or -1."""
+    return np.where(codes < PART, codes, -1)
+
+
+def is_of_kind(table: Mapping[str, Any], codes: np.ndarray, kinds: tuple[str, ...]) -> np.ndarray:
+    """Which codes name a part of one of these kinds."""
+    return np.array([False, *(part[0] in kinds for part in table["parts"])])[codes.clip(min=0) // PART]
 
 
 def base_refs(table: Table) -> np.ndarray:
@@ -205,5 +243,5 @@ def base_refs(table: Table) -> np.ndarray:
 
 def states_at_birth(table: Table, layer: int) -> np.ndarray:
     """(branch, position): the refs of the input of block `layer`, for branches that run no earlier block."""
-    hidden = replacements(table, layer - 1)[0]
+    hidden = whole(replacements(table, layer - 1)[0])
     return np.where(hidden >= 0, hidden, base_refs(table))

@@ -12,6 +12,8 @@ from trace_remote.engine.sites import claim, first_argument, module_at, tensor_o
 from trace_remote.engine.tracing import apply_change
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from trace_remote.engine.changes import Site
     from trace_remote.engine.layout import Layout
 
@@ -30,11 +32,12 @@ def run_narrowly(
     needed: np.ndarray,
     site: Site | None = None,
     known: tuple[np.ndarray, torch.Tensor] | None = None,
+    inside: Callable[[np.ndarray], None] | None = None,
 ) -> None:
     """Inside a trace: from the first module's input to the second's output, run only each sample's `needed` tokens.
 
     `site` is an editable matrix on the way. `known` has tokens and their outputs (sample, token, width). The rest get
-    any token's output, so nothing may read them.
+    any token's output, so nothing may read them. `inside` is given the tokens that run, before the site is reached.
     """
     entry, end = (module_at(model, path) for path in paths)
     inputs = entry.inputs
@@ -42,6 +45,8 @@ def run_narrowly(
     tokens = np.flatnonzero(needed) if needed.any() else np.array([0])
     narrow = select(wide.reshape(-1, needed.size, wide.shape[-1]), tokens)
     entry.inputs = with_first_argument(inputs, narrow if wide.ndim == 3 else narrow.flatten(0, 1))
+    if inside:
+        inside(tokens)
     if site:
         apply_change(model, layout, site)
     output = end.output

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from trace_remote.engine.patching.base_runs import look_up, to_device
-from trace_remote.engine.patching.branches import first_slot
-from trace_remote.engine.patching.inside_attention import chosen, patch_heads, whole
+from trace_remote.engine.patching.branches import first_slot, whole
 from trace_remote.engine.patching.narrow import run_narrowly, select
+from trace_remote.engine.patching.parts import add_to_output, chosen, patch_input, patch_qkv
 from trace_remote.engine.patching.plain import overwrite
 from trace_remote.engine.patching.schedule import CONTEXT
 from trace_remote.engine.sites import claim, first_argument, module_at, tensor_of, with_first_argument, with_tensor
@@ -56,6 +56,7 @@ def _intervene(
         block.inputs = _packed_inputs(block.inputs, hidden, step, base)
         _run_attention(model, layout, base, layer, step, narrow_below)
         _run_mlp(model, layout, base, layer, step, narrow_below)
+        add_to_output(model, layout, base, (layer, "hidden"), step["hidden"])
         output = block.output
         computed = claim(tensor_of(output)).reshape(hidden.shape)
         block.output = with_tensor(output, dummy)
@@ -85,30 +86,42 @@ def _run_attention(model: Any, layout: Layout, base: BaseRuns, layer: int, step:
     """Where the base runs' queries, keys and values were kept, context and padding cost it no product."""
     is_recorded = step["state"] < 2 * base["span"]
     is_new = ~is_recorded & (step["base"] >= 0)
-    if base["attn_inputs"] and is_new.mean() < narrow_below:
-        for path, record in zip(layout["attn_inputs"][layer], base["attn_inputs"][layer], strict=True):
-            known = _recorded(base, record, np.where(is_recorded, step["state"], -1))
-            run_narrowly(model, layout, (path, path), is_new, known=known)
-    patch_heads(model, layout, base, layer, step["attn"])
     refs, projection = whole(step["attn"]), layout["attn_projection"][layer]
     needed = step["is_wanted"] & (refs < 0)
+    if not needed.any():
+        is_new &= step["qkv"] >= 0
+    for index, path in enumerate(layout["attn_inputs"][layer]):
+        if base["attn_inputs"] and is_new.mean() < narrow_below:
+            known = _recorded(base, base["attn_inputs"][layer][index], np.where(is_recorded, step["state"], -1))
+            run_narrowly(model, layout, (path, path), is_new, known=known)
+        patch_qkv(model, layout, base, layer, index, step["qkv"])
+    patch_input(model, layout, base, (layer, "attn"), step["attn"])
     if base["attn_inputs"] and projection and needed.mean() < narrow_below:
         run_narrowly(model, layout, (projection, projection), needed, (layer, "attn"))
     else:
         apply_change(model, layout, (layer, "attn"))
     if (refs >= 0).any():
         overwrite(module_at(model, layout["attn"][layer]), *_recorded(base, base["attn"][layer], refs))
+    add_to_output(model, layout, base, (layer, "attn"), step["attn"])
 
 
 def _run_mlp(model: Any, layout: Layout, base: BaseRuns, layer: int, step: Step, narrow_below: float) -> None:
     """Spare it the context, the padding, and the tokens whose output is about to be replaced."""
-    needed, patched = step["is_wanted"] & (step["mlp"] < 0), _recorded(base, base["mlp"][layer], step["mlp"])
+    site, codes, refs = (layer, "mlp"), step["mlp"].ravel(), whole(step["mlp"])
+    needed, patched = step["is_wanted"] & (refs < 0), _recorded(base, base["mlp"][layer], refs)
+
+    def patch_neurons(tokens: np.ndarray | slice) -> None:
+        patch_input(model, layout, base, site, codes[tokens])
+
     if needed.mean() < narrow_below:
-        run_narrowly(model, layout, (layout["mlp_entry"][layer], layout["mlp"][layer]), needed, (layer, "mlp"), patched)
-        return
-    apply_change(model, layout, (layer, "mlp"))
-    if len(patched[0]):
-        overwrite(module_at(model, layout["mlp"][layer]), *patched)
+        paths = layout["mlp_entry"][layer], layout["mlp"][layer]
+        run_narrowly(model, layout, paths, needed, site, patched, patch_neurons)
+    else:
+        patch_neurons(slice(None))
+        apply_change(model, layout, site)
+        if len(patched[0]):
+            overwrite(module_at(model, layout["mlp"][layer]), *patched)
+    add_to_output(model, layout, base, site, codes)
 
 
 def _packed_inputs(inputs: tuple[tuple, dict], hidden: torch.Tensor, step: Step, base: BaseRuns) -> tuple[tuple, dict]:

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from trace_remote.engine.layout import MODULES
 from trace_remote.engine.patching.base_runs import add_noise, look_up, to_device
-from trace_remote.engine.patching.branches import base_refs, replacements, states_at_birth
-from trace_remote.engine.patching.inside_attention import cut_edges, patch_heads, whole
+from trace_remote.engine.patching.branches import SITES, base_refs, replacements, states_at_birth, whole
+from trace_remote.engine.patching.parts import add_to_output, cut_edges, patch_input, patch_qkv
 from trace_remote.engine.sites import claim, module_at, tensor_of, with_tensor
 from trace_remote.engine.tracing import apply_change, run_trace, skip_blocks, skip_head
 
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 def run_plain(model: Any, layout: Layout, base: BaseRuns, table: Table, skip: bool) -> torch.Tensor:
     """(sample, read, width): the final states. With `skip`, blocks below the first patch don't run."""
-    cuts_edges = any(kind == "edges" for kind, _ in table["parts"])
+    cuts_edges = any(part[0] == "edges" for part in table["parts"])
     ids = look_up(base, base["ids"], base_refs(table)[:, : table["end"].max()]).flatten(0, 1)[..., 0]
     inputs = {"input_ids": ids}
     if cuts_edges:  # one padding token at the end stops transformers from leaving the mask implicit
@@ -42,17 +41,20 @@ def _intervene(model: Any, layout: Any, base: Any, table: Table, first: int, is_
     hidden = look_up(base, base["hidden"][first], fitted(states_at_birth(table, first), zeros)).flatten(0, 1)
     skip_blocks(model, layout, range(first), hidden)
     for layer in range(first, len(layout["hidden"])):
-        refs = fitted(replacements(table, layer), -1)
-        cut_edges(module_at(model, layout["hidden"][layer]), base, refs[MODULES.index("attn")])
-        patch_heads(model, layout, base, layer, refs[MODULES.index("attn")])
+        codes = dict(zip(SITES, fitted(replacements(table, layer), -1), strict=True))
+        cut_edges(module_at(model, layout["hidden"][layer]), base, codes["attn"])
+        for index in range(len(layout["attn_inputs"][layer])):
+            patch_qkv(model, layout, base, layer, index, codes["qkv"])
         for module in ("attn", "mlp", "hidden"):
             if module != "hidden":
+                patch_input(model, layout, base, (layer, module), codes[module])
                 apply_change(model, layout, (layer, module))
-            patched = whole(refs[MODULES.index(module)]).ravel()
+            patched = whole(codes[module]).ravel()
             tokens = np.flatnonzero(patched >= 0)
             if len(tokens):
                 values = look_up(base, base[module][layer + (module == "hidden")], patched[tokens])
                 overwrite(module_at(model, layout[module][layer]), tokens, values)
+            add_to_output(model, layout, base, (layer, module), codes[module])
     if first < len(layout["hidden"]):
         hidden = tensor_of(module_at(model, layout["hidden"][-1]).output)
     hidden = hidden.reshape(base["samples"], -1, hidden.shape[-1])

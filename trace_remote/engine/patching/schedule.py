@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
-from trace_remote.engine.patching.branches import base_refs, first_slot, replacements, states_at_birth
+from trace_remote.engine.patching.branches import (
+    READ_BY_LATER_TOKENS,
+    SITES,
+    base_refs,
+    first_slot,
+    is_of_kind,
+    replacements,
+    states_at_birth,
+    whole,
+)
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -34,9 +43,11 @@ class Step(TypedDict):
     """The slot sees the context before this position."""
     is_key: np.ndarray
     """Whether later tokens attend to it. A state that is computed twice, under different patches, is a key once."""
+    hidden: np.ndarray
     attn: np.ndarray
     mlp: np.ndarray
-    """The refs that replace the modules' outputs, or -1. For attention, also the codes of its parts."""
+    qkv: np.ndarray
+    """The refs or codes that patch these sites, or -1."""
     is_wanted: np.ndarray
     """Whether anything reads its output."""
 
@@ -53,15 +64,22 @@ def schedule(table: Table, layers: int, row_length: int) -> Iterator[tuple[Step 
     state = states_at_birth(table, first)
     yield from [(None, state[table["is_read"]])] * first
     for layer in range(first, layers):
-        hidden, attn, mlp = replacements(table, layer)
-        changed = np.logical_or.accumulate(state != unchanged, axis=1) & exists
-        wanted = (changed | (attn >= 0) | (mlp >= 0)) & (hidden < 0)
+        codes = replacements(table, layer)
+        hidden, qkv = whole(codes[0]), codes[-1]
+        # What later tokens see of each token in this layer: its state, and any patch of its keys or values.
+        seen = [state]
+        differs = state != unchanged
+        if table["parts"] and (is_keyed := is_of_kind(table, qkv, READ_BY_LATER_TOKENS)).any():
+            seen.append(np.where(is_keyed, qkv, -1))
+            differs |= is_keyed
+        changed = np.logical_or.accumulate(differs, axis=1) & exists
+        wanted = (changed | (codes >= 0).any(axis=0)) & (hidden < 0)
         if layer == layers - 1:
             wanted &= table["is_read"]
         after = np.where(hidden >= 0, hidden, unchanged)
         step = None
         if wanted.any():
-            step, slots = _plan_step(table, state, changed, wanted, attn, mlp, row_length)
+            step, slots = _plan_step(table, seen, changed, wanted, codes, row_length)
             after[wanted] = first_slot(table) + slots
         state = after
         yield step, state[table["is_read"]]
@@ -79,21 +97,15 @@ def _runs(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _plan_step(
-    table: Table,
-    state: np.ndarray,
-    changed: np.ndarray,
-    wanted: np.ndarray,
-    attn: np.ndarray,
-    mlp: np.ndarray,
-    row_length: int,
+    table: Table, seen: list[np.ndarray], changed: np.ndarray, wanted: np.ndarray, codes: np.ndarray, row_length: int
 ) -> tuple[Step, np.ndarray]:
     """A step, and the flat slot in it of each wanted token."""
-    length = table["length"]
+    length, state = table["length"], seen[0]
     start = np.where(changed.any(axis=1), changed.argmax(axis=1), length)
-    lineage, _ = _runs(table["base"], start, *state.T)
+    lineage, _ = _runs(table["base"], start, *np.hstack(seen).T)
 
     branch, position = np.nonzero(wanted)
-    number, firsts = _runs(lineage[branch], position, attn[wanted], mlp[wanted])
+    number, firsts = _runs(lineage[branch], position, *(row for row in codes[:, wanted] if row.max() >= 0))
     branch, position = branch[firsts], position[firsts]
     # A changed token whose output nobody wants must still be there for later tokens to attend to.
     unserved = np.zeros((lineage.max() + 1, length), dtype=bool)
@@ -122,6 +134,7 @@ def _plan_step(
         filled[context_slot] = context
         return filled.reshape(shape)
 
+    patched = {site: field(row, -1, -1) for site, row in zip(SITES, codes[:, branch, position], strict=True)}
     step: Step = {
         "state": field(state[branch, position], context_base + context_position, 2 * table["span"]),
         "position": field(position, context_position, 0),
@@ -129,8 +142,10 @@ def _plan_step(
         "base": field(base, context_base, -1),
         "start": field(start[branch], 0, 0),
         "is_key": field(is_key, True, False),
-        "attn": field(attn[branch, position], -1, -1),
-        "mlp": field(mlp[branch, position], -1, -1),
+        "hidden": patched["hidden"],
+        "attn": patched["attn"],
+        "mlp": patched["mlp"],
+        "qkv": patched["qkv"],
         "is_wanted": field(is_wanted, False, False),
     }
     return step, slot[np.argsort(order)][number]

@@ -1,0 +1,122 @@
+"""Estimate what patching each head or neuron would do, from gradients. On NDIF, a trusted job.
+
+The estimate is (source activation - base activation) times the gradient of the logit difference. The gradient is
+averaged over some points on the line from the base prompt's embeddings to the source's.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import torch
+
+from trace_remote.engine.activations import read_site
+from trace_remote.engine.sites import cache_in, module_at
+from trace_remote.engine.text.scoring import batches_by_length, padded
+from trace_remote.engine.tracing import apply_changes, run_trace, skip_head
+
+if TYPE_CHECKING:
+    from trace_remote.engine.layout import Layout
+    from trace_remote.engine.patching.cases import Budget
+
+
+class Contrast(TypedDict):
+    """One pair."""
+
+    base: list[int]
+    source: list[int]
+    """The prompts of the run that is patched, and of the run that values come from."""
+    positions: list[int]
+    """The tokens that are patched."""
+    continuations: list[list[int]]
+    """What follows the prompt in each of the pair's rows."""
+    answers: list[tuple[int, list[int]]]
+    foils: list[tuple[int, list[int]]]
+    """Each with the row that continues as it does."""
+
+
+def estimate_effects(
+    model: Any, layout: Layout, budget: Budget, contrasts: list[Contrast], site: str, points: int
+) -> list[torch.Tensor]:
+    """For each pair, (layer, head or neuron): the estimated change of the logit difference."""
+    sizes = [len(own["continuations"]) * (len(own["base"]) + len(own["continuations"][0])) for own in contrasts]
+    found: dict[int, torch.Tensor] = {}
+    # The backward pass needs some three times what a base run keeps of a token.
+    for batch in batches_by_length(sizes, budget["base"] // 3):
+        with torch.no_grad():
+            effects = _estimate(model, layout, [contrasts[index] for index in batch], site, points)
+        found.update(zip(batch, effects, strict=True))
+    return [found[index] for index in range(len(contrasts))]
+
+
+def _estimate(model: Any, layout: Layout, contrasts: list[Contrast], site: str, points: int) -> list[torch.Tensor]:
+    rows = [(own, after) for own in contrasts for after in own["continuations"]]
+    base, source = (padded([own[run] + after for own, after in rows]) for run in ("base", "source"))  # type: ignore[literal-required]
+    # Tokens before the first difference are the same in every pass, so they run once.
+    cut = int((base != source).any(0).int().argmax()) if layout["cache"] else 0
+    past = run_trace(model, layout, _cache, input_ids=base[:, :cut], use_cache=True) if cut else {}
+    is_patched = torch.zeros(base.shape)
+    for row, (own, _) in enumerate(rows):
+        is_patched[row, own["positions"]] = 1
+
+    def run(ids: torch.Tensor, *arguments: Any) -> Any:
+        inputs = {"input_ids": ids[:, cut:], "use_cache": bool(cut), **copy.deepcopy(past)}
+        return run_trace(model, layout, _run, site, *arguments, **inputs)
+
+    reads = [
+        (row, len(own["base"]) - 1 - cut + at) for row, (own, after) in enumerate(rows) for at in range(len(after) + 1)
+    ]
+    far_end, wanted, _ = run(source, None, 0.0, [])
+    gradients: list[Any] = [0] * len(wanted)
+    for point in range(points):
+        with torch.enable_grad():
+            _, values, log_p = run(base, far_end, point / points, reads)
+            slopes = torch.autograd.grad(_logit_differences(contrasts, log_p), values)
+        gradients = [total + slope.float() / points for total, slope in zip(gradients, slopes, strict=True)]
+        if not point:
+            changes = [there.float() - here.detach().float() for there, here in zip(wanted, values, strict=True)]
+    by_layer = []
+    for change, gradient in zip(changes, gradients, strict=True):
+        effect = (change * gradient).view(len(rows), -1, change.shape[-1])
+        effect = (effect * is_patched[:, cut:, None].to(effect.device)).sum(1).cpu()
+        by_layer.append(effect.view(len(rows), layout["heads"], -1).sum(2) if site == "heads" else effect)
+    by_row = torch.nn.utils.rnn.pad_sequence([effect.T for effect in by_layer], padding_value=torch.nan).permute(
+        2, 1, 0
+    )
+    return [own.sum(0) for own in by_row.split([len(own["continuations"]) for own in contrasts])]
+
+
+def _cache(model: Any, layout: Layout) -> Any:
+    apply_changes(model, layout)
+    skip_head(model, layout)
+    return cache_in(model.output)
+
+
+def _run(
+    model: Any, layout: Layout, site: str, far_end: torch.Tensor | None, share: float, reads: list[tuple[int, int]]
+) -> tuple[torch.Tensor, list[torch.Tensor], torch.Tensor | None]:
+    """The embeddings, after going that share of the way to `far_end`; the site; and the reads' log-probabilities."""
+    embedding = module_at(model, layout["embedding"])
+    start = embedding.output.detach().clone()
+    if far_end is not None:
+        embedding.output = start.lerp(far_end, share).requires_grad_().clone()  # some models scale it in place
+    values = read_site(model, layout, site, range(len(layout["hidden"])))
+    if not reads:
+        skip_head(model, layout)
+        return start, values, None
+    head = module_at(model, layout["head"])
+    head.input = head.input[tuple(torch.tensor(reads).T)][None]
+    return start, values, model.output.logits[0].float().log_softmax(1)
+
+
+def _logit_differences(contrasts: list[Contrast], log_p: torch.Tensor) -> torch.Tensor:
+    """Their sum over the pairs, from the log-probabilities (read, vocabulary) of all rows."""
+    by_row = iter(log_p.split([len(after) + 1 for own in contrasts for after in own["continuations"]]))
+    total = log_p.new_zeros(())
+    for own in contrasts:
+        rows = [next(by_row) for _ in own["continuations"]]
+        for sign, texts in ((1, own["answers"]), (-1, own["foils"])):
+            each = torch.stack([rows[row][range(len(ids)), ids].sum() for row, ids in texts])
+            total = total + sign * each.logsumexp(0)
+    return total

@@ -1,0 +1,1 @@
+"""Experiments whose corrupted run is a second prompt."""
