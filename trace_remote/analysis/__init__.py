@@ -8,6 +8,7 @@ from trace_remote.analysis.edits import edit_scores
 from trace_remote.analysis.groups import grouped
 from trace_remote.analysis.measure import is_measured, measure_of
 from trace_remote.analysis.objects import fact_rates, objects_rate
+from trace_remote.analysis.pairs import pair_effects, pair_scores, strongest_sites
 from trace_remote.analysis.peaks import peaks
 from trace_remote.analysis.precision import margin_of_error
 from trace_remote.analysis.recall import recall_shares, share_differences
@@ -37,6 +38,8 @@ __all__ = [
     "margin_of_error",
     "measure_of",
     "objects_rate",
+    "pair_effects",
+    "pair_scores",
     "peaks",
     "recall_shares",
     "robustness",
@@ -44,6 +47,7 @@ __all__ = [
     "severed_aie",
     "share_differences",
     "similarity",
+    "strongest_sites",
     "varied_effects",
     "verdicts",
     "weakly_corrupted",

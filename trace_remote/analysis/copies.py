@@ -8,16 +8,21 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-_CONTENT = ["text", "subject", "object", "mention"]
+_CONTENT = ["text", "subject", "object", "mention", "contrast"]
 
 
 def _facts(dataset: xr.Dataset) -> pd.DataFrame:
-    """By id. `mention` tells apart the facts whose subjects are different mentions of one name."""
+    """By id. `mention` tells apart the facts whose subjects are different mentions of one name.
+
+    `contrast` tells apart the pairs that share their clean prompt.
+    """
     names = ("text", "subject", "object", "relation")
     facts = pd.DataFrame({name: _by_fact(dataset[name]) for name in names}, np.atleast_1d(dataset.prompt))
     starts = dataset.subject_start.max("model") if "model" in dataset.dims else dataset.subject_start
     repeats = [text.count(subject) > 1 for text, subject in zip(facts.text, facts.subject, strict=True)]
-    return facts.assign(mention=np.where(repeats, starts, -1))
+    is_of_pairs = "corrupted" in dataset and "foil" in dataset
+    contrast = _by_fact(dataset.corrupted.fillna("") + " " + dataset.foil.fillna("")) if is_of_pairs else ""
+    return facts.assign(mention=np.where(repeats, starts, -1), contrast=contrast)
 
 
 def _by_fact(labels: xr.DataArray) -> np.ndarray:

@@ -98,7 +98,8 @@ def grouped(
 
 def _datasets(results: Results) -> dict[str, xr.Dataset]:
     held = {"": results} if isinstance(results, xr.Dataset) else by_experiment(results)
-    datasets = {name: dataset for name in held if (dataset := held.get(name)) is not None}
+    names = [name for name in held if not name.startswith("pair_") and name != "activations"]
+    datasets = {name: dataset for name in names if (dataset := held.get(name)) is not None}
     if not datasets:
         raise TraceError("There are no results to group: none of the chosen facts is in the store.")
     for dataset in datasets.values():

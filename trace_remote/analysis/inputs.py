@@ -68,6 +68,8 @@ def settings_of(results: xr.Dataset) -> dict[str, Any]:
 def by_experiment(given: Any) -> Mapping[str, xr.Dataset]:
     """A store as it is, a study's results, or one dataset under its experiment's name."""
     if isinstance(given, xr.Dataset):
+        if holds(given, "roles", "metadata"):
+            return {settings_of(given)["experiment"]: given}
         names = [name for name in MEASURED if is_result(given, name)]
         if len(names) > 1:
             names = [settings_of(given).get("experiment", names[0])]

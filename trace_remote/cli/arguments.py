@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from trace_remote.cli.editor_options import add_editor_options
+from trace_remote.cli.pair_options import add_pair_options
 
 
 class _Parser(argparse.ArgumentParser):
@@ -284,6 +285,12 @@ def build_parser() -> argparse.ArgumentParser:
     )
     lens = command("lens", "record which tokens the subject's state favours after each layer, then write a report")
     runs = (study, restore, sever, knockout, heads, edges, lens)
+    pairs = command("pairs", "patch between two prompts, by block, head, path or neuron, then write a report")
+    add_pair_options(pairs)
+    _reading_options(
+        pairs, "in the place of --pairs: make pairs of the facts that the model knows, by swapping subjects"
+    )
+    pairs.add_argument("-n", type=_count, help="use only the first N pairs (default: all), or N facts (default: 100)")
     report = command("report", "write figures and an HTML page from stored results")
     listing = command("list", "show the runs in a store, and the settings in which they differ")
     export = command("export", "write stored results as one CSV file or one netCDF file")
@@ -342,7 +349,7 @@ def build_parser() -> argparse.ArgumentParser:
         counted.add_argument(
             "-n", type=_count, default=100, help="how many facts to study, of those that the model knows (default: 100)"
         )
-    for stored in (*runs, report, listing, export, evaluate, consistency):
+    for stored in (*runs, pairs, report, listing, export, evaluate, consistency):
         stored.add_argument(
             "--store", default="store", metavar="DIR", help="the folder that holds the results (default: store)"
         )
@@ -405,6 +412,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     edges.add_argument("--window", type=int, help="block attention in this many layers together (default: 9)")
     lens.add_argument("--top", type=_count, help="how many tokens to record for each layer (default: 20)")
+    lens.add_argument(
+        "--position",
+        type=lambda text: int(text) if text.lstrip("-").isdecimal() else text,
+        help="whose state to read: subject_last (the default), last, a token's index, or all",
+    )
     for closer in (heads, edges, lens):
         closer.add_argument("--out", metavar="DIR", help="the folder for the report (default: STORE/COMMAND-report)")
 
@@ -430,7 +442,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
     for noisy in (study, trace, restore, sever, heads):
         _noise_options(noisy)
-    for loading in (*runs, trace, edit, evaluate, consistency, check):
+    for loading in (*runs, pairs, trace, edit, evaluate, consistency, check):
         _model_options(loading)
         if loading is not check:
             _use_options(loading)

@@ -12,6 +12,7 @@ from typing import Any
 
 import trace_remote as tr
 from trace_remote.cli import console, editing, inputs, views
+from trace_remote.cli.pairs import run_pairs
 from trace_remote.writing import require_writable
 
 KEEPING = ("keep_copies", "keep_unknown")
@@ -164,7 +165,17 @@ def edges(args: Namespace) -> int:
 
 
 def lens(args: Namespace) -> int:
-    return _look_closer(args, tr.Lens(**inputs.given(args, "top")))
+    experiment = tr.Lens(**inputs.given(args, "top", "position"))
+    return _look_closer(args, experiment) if experiment.name == "lens" else _run(args, [experiment], _show_files)
+
+
+def pairs(args: Namespace) -> int:
+    vars(args).setdefault("out", Path(args.store) / "pairs-report")
+    _report_folder(args)
+    results, status = run_pairs(args)
+    if results:
+        _write_report(args, results, None)
+    return status
 
 
 def trace(args: Namespace) -> int:
@@ -237,6 +248,7 @@ BY_NAME = {
     "heads": heads,
     "edges": edges,
     "lens": lens,
+    "pairs": pairs,
     "report": report,
     "list": list_runs,
     "export": export,

@@ -20,6 +20,7 @@ from trace_remote.report.figures import (
     severing_bars,
 )
 from trace_remote.report.page import write
+from trace_remote.report.pairs import pair_maps
 from trace_remote.report.tables import consistency_rows, edit_score_rows, subject_token_rows
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "head_map",
     "objects_rate_curves",
     "objects_rate_grid",
+    "pair_maps",
     "restoration_grid",
     "restoration_maps",
     "robustness_panel",

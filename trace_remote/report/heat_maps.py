@@ -38,13 +38,14 @@ def heat_map(axes: Axes, values: xr.DataArray, scale: xr.DataArray | None = None
     return image
 
 
-def mark_doubts(image: AxesImage, summary: xr.Dataset, name: str) -> None:
+def mark_doubts(image: AxesImage, summary: xr.Dataset, name: str, noun: str = "fact") -> None:
     """On the map of `summary[name]`, a cross where the mean rests on one fact, and else a dot where it may be zero."""
     summary = summary.transpose(..., "layer")
     shows = abs(summary[name]) >= FAINTEST * image.get_clim()[1]
     is_alone = rests_on_one_fact(summary, name)
     size = float(np.clip(90 / summary.sizes["layer"], 2.2, 3.6))
-    for cells, marker, label in ((may_be_zero(summary) & ~is_alone, ".", MAY_BE_ZERO), (is_alone, "x", ONE_FACT)):
+    alone = ONE_FACT.replace("fact", noun)
+    for cells, marker, label in ((may_be_zero(summary) & ~is_alone, ".", MAY_BE_ZERO), (is_alone, "x", alone)):
         rows, columns = np.nonzero((cells & shows).values)
         if len(rows):
             (line,) = image.axes.plot(summary.layer.values[columns], rows, marker, color="black", label=label)

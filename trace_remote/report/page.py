@@ -14,14 +14,18 @@ from typing import Any
 import jinja2
 
 from trace_remote.analysis.inputs import MEASURED, Results, by_experiment, dataset_of, holds, is_result, settings_of
+from trace_remote.analysis.pairs import EXPERIMENTS
 from trace_remote.errors import TraceError
 from trace_remote.report.gallery import Gallery
+from trace_remote.report.pair_sections import pair_runs, pair_sections
 from trace_remote.report.runs import PATCHED
 from trace_remote.report.sections import sections
 from trace_remote.store.sharing import make_folder, taking_turns
 from trace_remote.writing import replacing
 
 log = logging.getLogger(__name__)
+
+NOT_DRAWN = ("patching", "activations", "position_lens")
 
 
 class Page(Path):
@@ -66,8 +70,12 @@ def write(
     """
     results = by_experiment(results)
     # With only some facts in view, an experiment may have none.
-    datasets = {name: dataset for name in results if name != "patching" and (dataset := results.get(name)) is not None}
-    if not datasets.keys() - {"selection"} and set(results) - {"selection", "patching"}:
+    names = [name for name in results if name not in NOT_DRAWN and not name.startswith("pair_")]
+    datasets = {name: dataset for name in names if (dataset := results.get(name)) is not None}
+    pairs = pair_runs(results)
+    if pairs and list(datasets) == ["selection"]:
+        datasets.clear()
+    if not pairs and not datasets.keys() - {"selection"} and ({*names} - {"selection"} or EXPERIMENTS.keys() & results):
         raise TraceError("None of the chosen facts is in the store: choose others.")
     for name, dataset in list(datasets.items()):
         if name in PATCHED and holds(dataset, "metadata") and settings_of(dataset).get("score") == "top_tokens":
@@ -89,12 +97,16 @@ def write(
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with taking_turns(folder / ".lock"):  # shards that end together each write it
-            content = sections(datasets, Gallery(folder), corpus, k, threshold)
+            gallery = Gallery(folder)
+            content = sections(datasets, gallery, corpus, k, threshold) | {"pairs": pair_sections(pairs, gallery)}
+            said = (sentence for run in content["pairs"] for sentence in (*run["sentences"], *run["cautions"]))
+            content["pair_sentences"] = list(dict.fromkeys(said))
+            content["model_names"] = list(dict.fromkeys([*content["models"], *(run.model.item() for _, run in pairs)]))
             page = Page(folder, "index.html")
             with replacing(page) as scratch:
                 scratch.write_text(_render(content), encoding="utf-8")
     except OSError as error:
         raise TraceError(f"Can't write the report in {folder} ({error.strerror}): name another folder.") from error
-    page.sentences = [*content.get("answer", {}).get("sentences", ()), *content["notes"]]
+    page.sentences = [*content.get("answer", {}).get("sentences", ()), *content["pair_sentences"], *content["notes"]]
     page.edit_scores = content.get("edits", {}).get("rows", [])
     return page

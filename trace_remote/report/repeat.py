@@ -41,7 +41,7 @@ class _Command:
         first, *others = self.models
         names = [_pinned(model) for model in self.models] if others else [first.model]
         options += [("--revision", first.commit)] if first.commit and not others else []
-        return [self.verb, *names, *_words(options)]
+        return [self.verb, *names, *words_of(options)]
 
 
 def _pinned(model: Flags) -> str:
@@ -49,7 +49,7 @@ def _pinned(model: Flags) -> str:
     return f"{name}@{model.commit}{model.model.removeprefix(name)}" if model.commit else model.model
 
 
-def _words(options: Iterable[Option]) -> list[str]:
+def words_of(options: Iterable[Option]) -> list[str]:
     """A value that starts with a dash would be read as a flag."""
     return [
         word for option in options for word in (["=".join(option)] if option[1:2] and option[1][:1] == "-" else option)
@@ -69,10 +69,10 @@ def repeat_section(runs: Sequence[RunInView], reporting: Sequence[Option]) -> di
         notes += _on_facts(command, runs)
     lines = [command.words(notes) for command in commands]
     if len(commands) == 1 and commands[0].verb in _WITH_A_REPORT and (commands[0].verb == "study" or not reporting):
-        lines[0] += _words(reporting)
+        lines[0] += words_of(reporting)
     elif commands:
         facts = [option for option in commands[0].options if option[0] == "--facts" and grouped]
-        lines.append(["report", *_words([*reporting, *facts])])
+        lines.append(["report", *words_of([*reporting, *facts])])
     return {"commands": [shlex.join(["trace-remote", *line]) for line in lines], "notes": list(dict.fromkeys(notes))}
 
 

@@ -68,6 +68,12 @@ _NAMES = {
     "batches": "Checksum of the batches of requests",
     "answer_tokens": "Most tokens in an answer",
     "code": "Checksum of the user's own code",
+    "tokens": "Tokens patched",
+    "parts": "Parts of each head",
+    "to": "Where the paths lead",
+    "part": "Part of the receiving heads",
+    "points": "Points at which the gradient is taken",
+    "heads_per_key": "Heads that share a key and a value",
     "devices": "Device",
     "path": "How passes are laid out",
     "versions": "Software",
@@ -88,7 +94,7 @@ _VALUES: dict[str, dict[str, str]] = {
     "module": {"mlp": "MLP", "attn": "attention"},
     "score": SCORES,
     "corruption": CORRUPTIONS,
-    "direction": {"noise": "corrupted values into the clean run"},
+    "direction": {"denoise": "clean values into the corrupted run", "noise": "corrupted values into the clean run"},
 }
 
 

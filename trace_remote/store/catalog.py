@@ -126,7 +126,7 @@ class Store(Mapping[str, "xr.Dataset"]):
         fact are found with it.
 
         Args:
-            facts: Facts, edit requests or their ids.
+            facts: Facts, edit requests, pairs or their ids.
 
         Returns:
             A store with the same runs, which shows only these facts. No file is changed.
@@ -136,6 +136,7 @@ class Store(Mapping[str, "xr.Dataset"]):
             2
         """
         listed = list(facts) if isinstance(facts, Iterable) and not isinstance(facts, str) else [facts]
+        listed = [fact.id if hasattr(fact, "foil") else fact for fact in listed]
         if not all(isinstance(fact, str) or hasattr(fact, "subject_span") for fact in listed):
             raise TraceError("Give facts, edit requests or their ids, as in store.only(tr.read_facts(FILE)).")
         ids, given = {fact for fact in listed if isinstance(fact, str)}, [f for f in listed if not isinstance(f, str)]

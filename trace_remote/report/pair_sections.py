@@ -1,0 +1,126 @@
+"""The page's part on pairs. Each run stands by itself, since a circuit takes several runs of one experiment."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from trace_remote.analysis.brackets import with_interval
+from trace_remote.analysis.doubts import FEW_FACTS
+from trace_remote.analysis.inputs import holds, settings_of
+from trace_remote.analysis.intervals import each_model
+from trace_remote.analysis.pairs import DEFAULT_SCORE, EXPERIMENTS, VARIABLES, pair_scores, strongest_sites
+from trace_remote.report.flags import flags_of
+from trace_remote.report.gallery import Gallery
+from trace_remote.report.marks import counted
+from trace_remote.report.pairs import RANKED, SCORE_NAMES, pair_maps, patched_in_words
+from trace_remote.report.repeat import words_of
+from trace_remote.report.setting_names import setting_rows
+from trace_remote.store.catalog import Store
+
+NAMED_SITES = 3
+
+
+def pair_runs(results: Mapping[str, xr.Dataset]) -> list[tuple[str, xr.Dataset]]:
+    """The kind of site and one model's results, for each run in view. A circuit's steps come from the logits down."""
+    if isinstance(results, Store):
+        datasets = [results.dataset(run) for run in results.runs if run.experiment in EXPERIMENTS]
+    else:
+        datasets = [dataset for name, dataset in results.items() if name in EXPERIMENTS]
+    runs = [
+        (sites, single)
+        for dataset in datasets
+        for sites, variable in VARIABLES.items()
+        if dataset is not None and holds(dataset, variable, "roles")
+        for single in each_model(dataset)
+    ]
+
+    def order(run: tuple[str, xr.Dataset]) -> tuple:
+        to = settings_of(run[1]).get("to", "logits")
+        depth = -np.inf if to == "logits" else -max(int(head.partition(".")[0]) for head in to)
+        return run[1].model.item(), list(VARIABLES).index(run[0]), depth
+
+    return sorted(runs, key=order)
+
+
+def pair_sections(runs: list[tuple[str, xr.Dataset]], gallery: Gallery) -> list[dict[str, Any]]:
+    return [_section(sites, results, gallery) for sites, results in runs]
+
+
+def _section(sites: str, results: xr.Dataset, gallery: Gallery) -> dict[str, Any]:
+    model, settings, count = results.model.item(), settings_of(results), results.sizes["prompt"]
+    title = f"{model}, {patched_in_words(sites, settings)}"
+    best = strongest_sites(results, top=RANKED, sites=sites)
+    digits = 3 if abs(best.effect).max() < 0.2 else 2
+    shown = {site.site: with_interval(site.effect, site.low, site.high, digits) for site in best.itertuples()}
+    section: dict[str, Any] = {
+        "title": title,
+        "is_estimate": sites == "estimates",
+        "rows": [["Site", "Estimate (nats)" if sites == "estimates" else "Share of the gap"], *shown.items()],
+        "settings": setting_rows(settings, int(results.n_layers)),
+        "command": _command(sites, model, settings, results),
+        "pairs": list(zip(*(results[name].values for name in ("text", "corrupted", "object", "foil")), strict=True)),
+        "sentences": [],
+        "cautions": [],
+    }
+    if len(best):
+        section["figure"] = gallery.add(f"pairs-{sites}-{model}", pair_maps(results, sites=sites))
+    if sites == "estimates":
+        return section
+    scores = pair_scores(results)
+    section["scores"] = [["Score", "Clean", "Corrupted", "Gap"]] + [
+        [
+            SCORE_NAMES[name].capitalize().replace("Kl", "KL"),
+            *(_shown(scores.sel(score=name, run=run)) for run in scores.run.values),
+        ]
+        for name in scores.score.values
+    ]
+    gap = scores.sel(score=DEFAULT_SCORE, run="gap")
+    section["cautions"] = _cautions(gap, results, settings)
+    if gap["mean"] <= 0 or gap.low <= 0 or not len(best):
+        finding = "no site is ranked, since the gap in logit difference is not clearly above zero"
+    else:
+        named = "; ".join(f"{site}, {effect}" for site, effect in list(shown.items())[:NAMED_SITES])
+        finding = f"the largest shares of the gap in logit difference, which is {_shown(gap)}, are {named}"
+    section["sentences"] = [f"{title}, {counted(count, 'pair')}: {finding}."]
+    return section
+
+
+def _shown(summary: xr.Dataset) -> str:
+    return with_interval(summary["mean"], summary.low, summary.high, 2)
+
+
+def _cautions(gap: xr.Dataset, results: xr.Dataset, settings: dict[str, Any]) -> list[str]:
+    model, count, prompts = results.model.item(), results.sizes["prompt"], len(set(results.text.values))
+    cautions = []
+    if (wrong := count - int(gap.n_right)) > 0.2 * count:
+        cautions.append(f"{model} favours the foil after the clean prompt in {wrong} of {counted(count, 'pair')}.")
+    if prompts == 1:
+        cautions.append("There is one clean prompt, so these effects say nothing of other prompts.")
+    elif prompts < FEW_FACTS:
+        cautions.append(f"With {prompts} clean prompts the intervals can't be relied on: use {FEW_FACTS} or more.")
+    is_shared = {"key", "value"} & {*settings.get("parts", ()), settings.get("part")}
+    if is_shared and (sharing := settings.get("heads_per_key", 1)) > 1:
+        cautions.append(f"In {model}, {sharing} heads share each key and value, so they are patched there together.")
+    return cautions
+
+
+def _command(sites: str, model: str, settings: dict[str, Any], results: xr.Dataset) -> str:
+    flags = flags_of("", model, settings)
+    options: list[tuple[str, ...]] = [("--pairs", "FILE" if (source := min(results.source.values)) == "" else source)]
+    if sites == "estimates":
+        options += [("--screen",), ("--sites", "heads" if "head" in results.estimated_effect.dims else "neurons")]
+    elif sites != "paths":
+        options.append(("--sites", sites))
+    for name, flag in {"to": "--paths-to", "tokens": "--positions"}.items():
+        if name in settings and settings[name] != ["all"]:
+            options.append((flag, *map(str, np.atleast_1d(settings[name]))))
+    for name in ("part", "parts", "heads", "neurons", "points", "direction"):
+        if name in settings:
+            options.append((f"--{name}", *map(str, np.atleast_1d(settings[name]))))
+    options += [*flags.loading, *flags.fitting.values(), *([("--revision", flags.commit)] if flags.commit else [])]
+    return shlex.join(["trace-remote", "pairs", flags.model, *words_of(options)])
