@@ -15,13 +15,18 @@ TEMPLATES = [
 
 
 def indirect_object_pair(number):
-    """The clean prompt names one person twice. The corrupted one names three other people, so it favours neither."""
-    receiver, giver, *others = random.Random(number).sample(NAMES, 5)
-    names = (receiver, giver, giver) if number % 2 else (giver, receiver, giver)
-    template = TEMPLATES[number % len(TEMPLATES)]
+    """The clean prompt names one person twice. The corrupted one names three other people, so it favours neither.
+
+    Every second pair is the one before it with the roles exchanged, which cancels the model's liking for some names.
+    """
+    draw, is_exchanged = divmod(number, 2)
+    *people, first, second, third = random.Random(draw).sample(NAMES, 5)
+    receiver, giver = reversed(people) if is_exchanged else people
+    names = (receiver, giver, giver) if draw % 2 else (giver, receiver, giver)
+    template = TEMPLATES[draw % len(TEMPLATES)]
     clean = template.format(*names)
     labels = {"receiver": receiver, "giver": clean[: clean.index(giver) + len(giver)], "giver again": f", {giver}"}
-    return tr.Pair(clean, template.format(*others), receiver, giver, labels=labels)
+    return tr.Pair(clean, template.format(first, second, third), receiver, giver, labels=labels)
 
 
 def strongest(paths, count):
@@ -33,15 +38,15 @@ def strongest(paths, count):
 
 if __name__ == "__main__":
     model = tr.load(sys.argv[1] if len(sys.argv) > 1 else "openai-community/gpt2")
-    pairs = [indirect_object_pair(number) for number in range(int(sys.argv[2]) if len(sys.argv) > 2 else 24)]
+    pairs = [indirect_object_pair(number) for number in range(int(sys.argv[2]) if len(sys.argv) > 2 else 60)]
 
     print("Heads with a direct path to the logits")
     movers = strongest(tr.patch_paths(model, pairs, store="store"), 3)
 
-    print(f"\nHeads that feed the queries of {', '.join(movers)}")
-    inhibitors = strongest(tr.patch_paths(model, pairs, to=movers, part="query", store="store"), 4)
+    print(f"\nHeads that feed the queries of {', '.join(movers)}, at the last token")
+    inhibitors = strongest(tr.patch_paths(model, pairs, to=movers, part="query", positions="last", store="store"), 4)
 
-    print(f"\nHeads that feed the values of {', '.join(inhibitors)}")
-    strongest(tr.patch_paths(model, pairs, to=inhibitors, part="value", store="store"), 4)
+    print(f"\nHeads that feed the values of {', '.join(inhibitors)}, where the giver is named again")
+    strongest(tr.patch_paths(model, pairs, to=inhibitors, part="value", positions="giver again", store="store"), 4)
 
     print("\nReport:", tr.report.write(tr.open_store("store").only(pairs), "store/circuit-report"))

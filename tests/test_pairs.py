@@ -209,14 +209,14 @@ def test_the_lens_reads_any_position(tiny):
 def test_an_estimate_is_the_slope_of_the_exact_effect(name, sites):
     model, oracle = loaded(name)
     truth, place = Truth(oracle, PAIR, "noise"), (sites, 1, 2)
-    found = tr.screen(model, [PAIR, SHORT], sites=sites, points=1, top=3, direction="noise").isel(model=0)
+    found = tr.screen(model, [PAIR, SHORT], sites=sites, points=0, top=3, direction="noise").isel(model=0)
     change = oracle.read(truth.source, [place])[place] - oracle.read(truth.base, [place])[place]
 
     def moved(share):
         return truth.scores(lambda after: [(place, lambda x: x[: len(change)].add_(share * change))])[0]
 
     assert found.estimated_effect[0, 1, 2] == pytest.approx((moved(-0.02) - moved(0.02)) / 0.04, rel=0.02, abs=2e-4)
-    alone = tr.screen(model, PAIR, sites=sites, points=1, top=1, direction="noise").estimated_effect[0, 0]
+    alone = tr.screen(model, PAIR, sites=sites, points=0, top=1, direction="noise").estimated_effect[0, 0]
     np.testing.assert_allclose(alone, found.estimated_effect[0], atol=1e-5)
     strongest = np.unravel_index(np.argsort(-abs(found.estimated_effect.mean("prompt").values), None)[:3], alone.shape)
     if sites == "heads":
@@ -238,8 +238,8 @@ def test_several_points_average_the_slopes_between_the_two_prompts():
             above, below = (truth.scores(lambda after, own=own: own)[0] for own in edits)
         return (above - below) / 0.04
 
-    found = tr.screen(model, SHORT, points=3, top=1).estimated_effect[0, 0, 2, 1]
-    assert found == pytest.approx(np.mean([slope(point / 3) for point in range(3)]), rel=0.02)
+    found = tr.screen(model, SHORT, points=[0, 0.3, 1], top=1).estimated_effect[0, 0, 2, 1]
+    assert found == pytest.approx(np.mean([slope(point) for point in (0, 0.3, 1)]), rel=0.02)
 
 
 @pytest.mark.parametrize("index", [0, 1])

@@ -145,7 +145,7 @@ def screen(
     *,
     sites: str = "heads",
     top: int = 15,
-    points: int = 2,
+    points: float | Iterable[float] = 0.3,
     direction: str = "denoise",
     positions: Any = "all",
     skip_bad: bool = False,
@@ -162,8 +162,8 @@ def screen(
         pairs: One `Pair` or several, or anything that `read_pairs` takes.
         sites: "heads", for their outputs, or "neurons".
         top: How many of them to measure: those whose mean estimate is furthest from zero.
-        points: At how many points between the two prompts' embeddings the gradient is taken. Each costs a forward and
-            a backward pass. 1 is plain attribution patching.
+        points: Where the gradient is taken, as a share of the way from the patched prompt's embeddings to the other's.
+            0 is plain attribution patching. Several points are averaged, and each costs a forward and a backward pass.
         direction: "denoise" writes clean values into the corrupted run, and "noise" the reverse.
         positions: The tokens to patch together: "all", "changed", "last", a label or an index, or a list of these.
         skip_bad: Name a pair that does not suit the model's tokenizer in a warning, and go on without it.

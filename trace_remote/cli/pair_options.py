@@ -65,4 +65,11 @@ def add_pair_options(parser: argparse.ArgumentParser) -> None:
         "trusted key",
     )
     add("--top", type=int, help="how many of them to measure (default: 15)")
-    add("--points", type=int, help="at how many points between the two prompts to take the gradient (default: 2)")
+    add(
+        "--points",
+        type=float,
+        nargs="+",
+        metavar="SHARE",
+        help="take the gradient this share of the way from the patched prompt to the other, and average over "
+        "several; 0 is plain attribution patching (default: 0.3)",
+    )

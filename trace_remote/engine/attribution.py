@@ -1,7 +1,7 @@
 """Estimate what patching each head or neuron would do, from gradients. On NDIF, a trusted job.
 
 The estimate is (source activation - base activation) times the gradient of the logit difference. The gradient is
-averaged over some points on the line from the base prompt's embeddings to the source's.
+taken at some points on the line from the base prompt's embeddings (0) to the source's (1), and averaged.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class Contrast(TypedDict):
 
 
 def estimate_effects(
-    model: Any, layout: Layout, budget: Budget, contrasts: list[Contrast], site: str, points: int
+    model: Any, layout: Layout, budget: Budget, contrasts: list[Contrast], site: str, points: list[float]
 ) -> list[torch.Tensor]:
     """For each pair, (layer, head or neuron): the estimated change of the logit difference."""
     sizes = [len(own["continuations"]) * (len(own["base"]) + len(own["continuations"][0])) for own in contrasts]
@@ -50,7 +50,9 @@ def estimate_effects(
     return [found[index] for index in range(len(contrasts))]
 
 
-def _estimate(model: Any, layout: Layout, contrasts: list[Contrast], site: str, points: int) -> list[torch.Tensor]:
+def _estimate(
+    model: Any, layout: Layout, contrasts: list[Contrast], site: str, points: list[float]
+) -> list[torch.Tensor]:
     rows = [(own, after) for own in contrasts for after in own["continuations"]]
     base, source = (padded([own[run] + after for own, after in rows]) for run in ("base", "source"))  # type: ignore[literal-required]
     # Tokens before the first difference are the same in every pass, so they run once.
@@ -62,20 +64,21 @@ def _estimate(model: Any, layout: Layout, contrasts: list[Contrast], site: str, 
 
     def run(ids: torch.Tensor, *arguments: Any) -> Any:
         inputs = {"input_ids": ids[:, cut:], "use_cache": bool(cut), **copy.deepcopy(past)}
+        for name in past:
+            inputs[name].reorder_cache(torch.arange(len(ids)) % len(rows))
         return run_trace(model, layout, _run, site, *arguments, **inputs)
 
     reads = [
         (row, len(own["base"]) - 1 - cut + at) for row, (own, after) in enumerate(rows) for at in range(len(after) + 1)
     ]
-    far_end, wanted, _ = run(source, None, 0.0, [])
-    gradients: list[Any] = [0] * len(wanted)
-    for point in range(points):
+    embeddings, both, _ = run(torch.cat([base, source]), None, [])
+    changes = [there.float() - here.float() for here, there in (values.chunk(2) for values in both)]
+    gradients: list[Any] = [0] * len(changes)
+    for point in points:
         with torch.enable_grad():
-            _, values, log_p = run(base, far_end, point / points, reads)
+            _, values, log_p = run(base, torch.lerp(*embeddings.chunk(2), point), reads)
             slopes = torch.autograd.grad(_logit_differences(contrasts, log_p), values)
-        gradients = [total + slope.float() / points for total, slope in zip(gradients, slopes, strict=True)]
-        if not point:
-            changes = [there.float() - here.detach().float() for there, here in zip(wanted, values, strict=True)]
+        gradients = [total + slope.float() / len(points) for total, slope in zip(gradients, slopes, strict=True)]
     by_layer = []
     for change, gradient in zip(changes, gradients, strict=True):
         effect = (change * gradient).view(len(rows), -1, change.shape[-1])
@@ -94,13 +97,13 @@ def _cache(model: Any, layout: Layout) -> Any:
 
 
 def _run(
-    model: Any, layout: Layout, site: str, far_end: torch.Tensor | None, share: float, reads: list[tuple[int, int]]
+    model: Any, layout: Layout, site: str, between: torch.Tensor | None, reads: list[tuple[int, int]]
 ) -> tuple[torch.Tensor, list[torch.Tensor], torch.Tensor | None]:
-    """The embeddings, after going that share of the way to `far_end`; the site; and the reads' log-probabilities."""
+    """The tokens' own embeddings; and with `between` in their place, the site and the reads' log-probabilities."""
     embedding = module_at(model, layout["embedding"])
     start = embedding.output.detach().clone()
-    if far_end is not None:
-        embedding.output = start.lerp(far_end, share).requires_grad_().clone()  # some models scale it in place
+    if between is not None:
+        embedding.output = between.requires_grad_().clone()  # some models scale it in place
     values = read_site(model, layout, site, range(len(layout["hidden"])))
     if not reads:
         skip_head(model, layout)

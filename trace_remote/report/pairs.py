@@ -114,7 +114,9 @@ def pair_maps(results: Results, *, sites: str | None = None, score: str = DEFAUL
 
 def _maps(effects: xr.Dataset) -> dict[str, xr.Dataset]:
     """By their titles, each as (row, layer)."""
-    effects = effects.assign_coords(first_layer=effects.layer).dropna("layer", how="all", subset=["effect"])
+    # Only a block's map marks layer 0.
+    effects = effects.assign_coords(first_layer=effects.layer + ("token" not in effects.dims))
+    effects = effects.dropna("layer", how="all", subset=["effect"])
     if "token" in effects.dims:
         effects = effects.dropna("token", how="all", subset=["effect"])
     dim = next((dim for dim in ("module", "part") if dim in effects.dims), None)

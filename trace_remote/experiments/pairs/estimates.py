@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import batched
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trace_remote.data.fact import listed
 from trace_remote.errors import TraceError
 from trace_remote.experiments.inner_sites import neuron_count, require_attention
 from trace_remote.experiments.measurement import require_numbers
 from trace_remote.experiments.pairs.experiment import PairMeasurement
 from trace_remote.experiments.pairs.sweeps import places_of
 from trace_remote.experiments.patches import DIRECTIONS
-from trace_remote.validation import plain_numbers, require_choice, require_count
+from trace_remote.validation import require_choice
 
 if TYPE_CHECKING:
     from trace_remote.data.pair import Pair
@@ -22,19 +24,27 @@ if TYPE_CHECKING:
     from trace_remote.models.model import Model
     from trace_remote.store.schema import Dims, Record
 
+MOST_POINTS = 100
+
 
 @dataclass(kw_only=True)
 class Estimates(PairMeasurement):
     sites: str
-    points: int
+    points: Any
     direction: str
     positions: Any
 
     def __post_init__(self) -> None:
-        plain_numbers(self)
         require_choice("The sites to screen", self.sites, ("heads", "neurons"))
         require_choice("The direction", self.direction, list(DIRECTIONS))
-        require_count("The number of points", self.points, 100)
+        points = listed(self.points)
+        if not 0 < len(points) <= MOST_POINTS or not all(
+            isinstance(own, Real) and 0 <= float(own) <= 1 for own in points
+        ):
+            raise TraceError(
+                f"points is {self.points!r:.60}: give a number from 0 to 1, or up to {MOST_POINTS} of them."
+            )
+        self.points = sorted(set(map(float, points)))
         self.positions, vars(self)["name"] = places_of(self.positions), f"pair_{self.sites[:-1]}_estimates"
 
     def settings(self) -> dict[str, Any]:
