@@ -51,7 +51,13 @@ def test_slips_with_one_meaning_work(tiny, tmp_path, capsys):
 
 
 def test_options_are_keyword_only():
-    shown_in_the_manual = {"known": {"n"}, "known_to_all": {"n"}, "study": {"n", "store"}, "variations": {"noise"}}
+    shown_in_the_manual = {
+        "activations": {"site"},
+        "known": {"n"},
+        "known_to_all": {"n"},
+        "study": {"n", "store"},
+        "variations": {"noise"},
+    }
     shown_in_the_manual["trace"] = {"subject"}  # no option: it is left out only beside a Fact
     for name in tr.__all__:
         if inspect.isfunction(function := getattr(tr, name)):

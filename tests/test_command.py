@@ -155,6 +155,7 @@ def test_recipes(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     model = "distilbert/distilgpt2"
     expected = {"restoration": "peak_layer", "severing": "drop_rate", "knockout": "objects_rate", "queries": "mlp"}
+    expected |= {"circuit": "feed the values", "fact_sites": "strongest neurons"}
     for recipe, words in expected.items():
         monkeypatch.setattr(sys, "argv", [recipe, model, "2"])
         runpy.run_path(RECIPES / f"{recipe}.py", run_name="__main__")

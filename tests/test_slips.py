@@ -32,6 +32,7 @@ def store(tiny, tiny_facts, tmp_path_factory):
     experiments.append(tr.Controls(NOISE))
     for experiment in [*experiments, tr.HeadKnockout(), tr.EdgeKnockout(), tr.variations(facts, NOISE)[0]]:
         tr.run(tiny, experiment, facts, store=folder)
+    tr.patch_paths(tiny, tr.Pair("The X is in", "The Z is in", "city", "of"), store=folder)
     tr.consistency(tiny, facts, store=folder)
     tr.evaluate(tiny, tr.read_edits("builtin")[:2], generate=False, store=folder)
     return tr.open_store(folder)

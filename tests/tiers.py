@@ -16,7 +16,7 @@ SLOW_TEXT = re.compile(r"(openai-community|distilbert|HuggingFaceTB|EleutherAI)/
 LONG = re.compile(
     r"""gpt2-medium] | SmolLM2-135M-Instruct-sandboxed] | made_more_gently\[(surname|numbered)]
     | test_(restarting_the_api|a_killed_client|the_built_wheel|two_processes_share|editing_recipes|damage_stops)
-    | test_a_subject_of_one_token_at_position_0""",
+    | pairs_on_ndif_equal_local_ones\[sandboxed] | test_a_subject_of_one_token_at_position_0""",
     re.VERBOSE,
 )
 """The slow tests that are left to `make test-long`, by name, so that CI stays under half an hour."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -68,7 +69,7 @@ def _section(sites: str, results: xr.Dataset, gallery: Gallery) -> dict[str, Any
         "cautions": [],
     }
     if len(best):
-        section["figure"] = gallery.add(f"pairs-{sites}-{model}", pair_maps(results, sites=sites))
+        section["figure"] = gallery.add(f"pairs-{title}", pair_maps(results, sites=sites))
     if sites == "estimates":
         return section
     scores = pair_scores(results)
@@ -81,12 +82,17 @@ def _section(sites: str, results: xr.Dataset, gallery: Gallery) -> dict[str, Any
     ]
     gap = scores.sel(score=DEFAULT_SCORE, run="gap")
     section["cautions"] = _cautions(gap, results, settings)
+    opening = f"{title}, {counted(count, 'pair')}: the gap in logit difference is {_shown(gap)}"
     if gap["mean"] <= 0 or gap.low <= 0 or not len(best):
-        finding = "no site is ranked, since the gap in logit difference is not clearly above zero"
-    else:
-        named = "; ".join(f"{site}, {effect}" for site, effect in list(shown.items())[:NAMED_SITES])
-        finding = f"the largest shares of the gap in logit difference, which is {_shown(gap)}, are {named}"
-    section["sentences"] = [f"{title}, {counted(count, 'pair')}: {finding}."]
+        section["sentences"] = [f"{opening}. That is not clearly above zero, so shares of it mean little."]
+        return section
+    noun = {"blocks": "", "neurons": "neuron "}.get(sites, "head ")
+    largest = best.site[:NAMED_SITES]
+    named = ", ".join(f"{shown[site]} for {noun}{site}" for site in largest)
+    among = " of those measured" * bool({"heads", "neurons"} & settings.keys())
+    section["sentences"] = [f"{opening}. The largest shares{among} are {named}."]
+    if any(re.match(r"(attn |mlp )?0[ .]", site) for site in largest):
+        section["cautions"].append("An effect in layer 0 may only hand the changed token back.")
     return section
 
 
@@ -122,5 +128,6 @@ def _command(sites: str, model: str, settings: dict[str, Any], results: xr.Datas
     for name in ("part", "parts", "heads", "neurons", "points", "direction"):
         if name in settings:
             options.append((f"--{name}", *map(str, np.atleast_1d(settings[name]))))
-    options += [*flags.loading, *flags.fitting.values(), *([("--revision", flags.commit)] if flags.commit else [])]
-    return shlex.join(["trace-remote", "pairs", flags.model, *words_of(options)])
+    loading = [*flags.loading, *flags.fitting.values(), *([("--revision", flags.commit)] if flags.commit else [])]
+    own = [word for option in options for word in option]
+    return shlex.join(["trace-remote", "pairs", flags.model, *own, *words_of(loading)])

@@ -34,12 +34,13 @@ def patched_in_words(sites: str, settings: dict[str, Any]) -> str:
         receivers = settings["to"] == "logits" or f"{PLURALS[settings['part']]} of {_few(settings['to'])}"
         what = f"each head's path to the {'logits' if receivers is True else receivers}"
     elif sites == "estimates":
-        what = f"each {'head' if 'head' in settings['experiment'] else 'neuron'}, estimated from gradients"
+        what = f"each {'head' if 'head' in settings['experiment'] else 'neuron'}"
     else:
         what = {"blocks": "each block", "neurons": "chosen neurons"}.get(
             sites, "chosen heads" if "heads" in settings else "each head"
         )
-    return f"{action} {what}" + (f" at {_few(settings['tokens'])}" if settings["tokens"] != ["all"] else "")
+    at = f" at {_few(settings['tokens'])}" if settings["tokens"] != ["all"] else ""
+    return f"{action} {what}{at}{', estimated from gradients' * (sites == 'estimates')}"
 
 
 def _few(items: list[Any]) -> str:
@@ -87,6 +88,7 @@ def pair_maps(results: Results, *, sites: str | None = None, score: str = DEFAUL
     count = int(results.n_tokens.count())
     title = f"{results.model.item()}: {patched_in_words(sites, settings)}, {marks.counted(count, 'pair')}"
     label = f"Share of the gap in {SCORE_NAMES[score]}" if sites != "estimates" else "Estimate, not measured (nats)"
+    title += f". {label}" * (sites == "blocks")
     rows = len(best) if best is not None and not maps else next(iter(maps.values())).effect.shape[0]
     height = min(1 + 0.115 * rows, TALLEST - 1) if sites == "blocks" or not maps else 2.5
     panels = len(maps) + (best is not None)
@@ -96,8 +98,7 @@ def pair_maps(results: Results, *, sites: str | None = None, score: str = DEFAUL
             image = heat_map(axes, cells.effect)
             if count > 1:
                 mark_doubts(image, cells, "effect", "pair")
-            bar = colour_bar(image, cells.effect, ax=axes, pad=0.02)
-            bar.set_ylabel(label if sites == "blocks" and index == len(maps) - 1 else "")
+            colour_bar(image, cells.effect, ax=axes, pad=0.02)
             axes.set_title(name)
             marks.label_layers(axes, "Layer", "Head" * (sites != "blocks"))
             if sites == "blocks":

@@ -16,7 +16,7 @@ from trace_remote.data.readers.cells import Cells
 from trace_remote.data.readers.fields import Naming, column_advice
 from trace_remote.data.readers.published import PUBLISHED
 from trace_remote.data.readers.reading import _open, _read
-from trace_remote.data.readers.records import Record, _unpacked, is_missing, path_of
+from trace_remote.data.readers.records import Record, _unpacked, is_blank, is_missing, path_of
 from trace_remote.data.readers.rows import Row
 from trace_remote.data.readers.values import answers_of, text_of
 from trace_remote.errors import TraceError
@@ -115,7 +115,7 @@ def _with_labels_joined(rows: Iterator[Row]) -> Iterator[Row]:
 
 
 def _labels(value: Any, clean: str) -> dict[str, str | int]:
-    value = {} if value is None else _unpacked(value)
+    value = {} if is_blank(value) else _unpacked(value)
     if not isinstance(value, Mapping):
         raise TraceError(f"""Its labels are {value!r:.60}: write them as in {{"name": "some words"}}.""")
     labels: dict[str, str | int] = {}
