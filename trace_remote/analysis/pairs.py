@@ -237,7 +237,7 @@ def _site_name(at: dict[Any, Any], results: xr.Dataset) -> str:
         return at["neuron"]
     if "token" in at:
         return f"{at['module']} {at['layer']} at {at['token']}"
-    part, index = at.get("part", "output"), at.get("head", at.get("neuron_index"))
+    part, index = at.get("part", "output"), at["head" if "head" in at else "neuron_index"]
     sharing = settings_of(results).get("heads_per_key", 1) if part in ("key", "value") else 1
     first = index - index % sharing
     return f"{at['layer']}.{first}{f'–{first + sharing - 1}' * (sharing > 1)}{f' {part}' * (part != 'output')}"

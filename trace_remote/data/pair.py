@@ -131,7 +131,7 @@ class Pair:
     @property
     def fact(self) -> Fact:
         """The clean prompt and its answer as a `Fact`, whose subject is the words that differ."""
-        return Fact(self.clean, self.subject, self.answers, source=self.source, subject_at=self._changed[0])
+        return Fact(self.clean, self.subject, self.answer, source=self.source, subject_at=self._changed[0])
 
     # Results give a pair the coordinates that a fact has.
     prompt = property(lambda self: self.clean, doc=":meta private:")

@@ -23,7 +23,7 @@ def read_activations(
     model: Any, layout: Layout, budget: Budget, texts: list[list[int]], site: str, layers: list[int]
 ) -> list[torch.Tensor]:
     """For each text, (layer, token, width) in float32. Heads lie side by side, with a copy of what they share."""
-    found = {}
+    found: dict[int, torch.Tensor] = {}
     for batch in batches_by_length([len(text) for text in texts], budget["base"] // 2):
         ids = padded([texts[index] for index in batch])
         with torch.no_grad():
@@ -58,7 +58,7 @@ def _value(model: Any, layout: Any, site: str, layer: int) -> torch.Tensor:
         return module_at(model, projection_path(layout, (layer, "attn" if site == "heads" else "mlp"))).input
     if site not in QKV:
         return tensor_of(module_at(model, layout[site][layer]).output).clone()  # a block may add to it in place
-    by_head = {}
+    by_head: dict[int, torch.Tensor] = {}
     for path, stretches in layout["qkv"][layer]:
         output = module_at(model, path).output.unflatten(-1, (len(stretches), -1))
         for index, (kind, readers) in enumerate(stretches):

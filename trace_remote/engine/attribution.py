@@ -54,7 +54,7 @@ def _estimate(
     model: Any, layout: Layout, contrasts: list[Contrast], site: str, points: list[float]
 ) -> list[torch.Tensor]:
     rows = [(own, after) for own in contrasts for after in own["continuations"]]
-    base, source = (padded([own[run] + after for own, after in rows]) for run in ("base", "source"))  # type: ignore[literal-required]
+    base, source = (padded([own[run] + after for own, after in rows]) for run in ("base", "source"))
     # Tokens before the first difference are the same in every pass, so they run once.
     cut = int((base != source).any(0).int().argmax()) if layout["cache"] else 0
     past = run_trace(model, layout, _cache, input_ids=base[:, :cut], use_cache=True) if cut else {}
@@ -76,7 +76,7 @@ def _estimate(
     gradients: list[Any] = [0] * len(changes)
     for point in points:
         with torch.enable_grad():
-            _, values, log_p = run(base, torch.lerp(*embeddings.chunk(2), point), reads)
+            _, values, log_p = run(base, embeddings[: len(rows)].lerp(embeddings[len(rows) :], point), reads)
             slopes = torch.autograd.grad(_logit_differences(contrasts, log_p), values)
         gradients = [total + slope.float() / len(points) for total, slope in zip(gradients, slopes, strict=True)]
     by_layer = []

@@ -98,7 +98,8 @@ def write(
         folder.mkdir(parents=True, exist_ok=True)
         with taking_turns(folder / ".lock"):  # shards that end together each write it
             gallery = Gallery(folder)
-            content = sections(datasets, gallery, corpus, k, threshold) | {"pairs": pair_sections(pairs, gallery)}
+            content = sections(datasets, gallery, corpus, k, threshold)
+            content["pairs"] = pair_sections(pairs, gallery)
             said = (sentence for run in content["pairs"] for sentence in (*run["sentences"], *run["cautions"]))
             content["pair_sentences"] = list(dict.fromkeys(said))
             content["model_names"] = list(dict.fromkeys([*content["models"], *(run.model.item() for _, run in pairs)]))

@@ -79,12 +79,12 @@ def pair_maps(results: Results, *, sites: str | None = None, score: str = DEFAUL
     """
     results, sites = chosen_sites(results, sites)
     results = inputs.one_model(results)
-    settings, options = settings_of(results), {"sites": sites, "score": score}
+    settings = settings_of(results)
     if sites == "estimates":  # beside a screen's measurements, the settings are theirs
         settings["experiment"] = "head" if "head" in results.estimated_effect.dims else "neuron"
     has_maps = sites == "blocks" or ("head" in results.dims and ("heads" not in settings or sites == "estimates"))
-    maps = _maps(pair_effects(results, **options)) if has_maps and sites != "neurons" else {}
-    best = None if sites == "blocks" else strongest_sites(results, top=RANKED if maps else 20, **options)
+    maps = _maps(pair_effects(results, sites=sites, score=score)) if has_maps and sites != "neurons" else {}
+    best = None if sites == "blocks" else strongest_sites(results, top=RANKED if maps else 20, sites=sites, score=score)
     count = int(results.n_tokens.count())
     title = f"{results.model.item()}: {patched_in_words(sites, settings)}, {marks.counted(count, 'pair')}"
     label = f"Share of the gap in {SCORE_NAMES[score]}" if sites != "estimates" else "Estimate, not measured (nats)"

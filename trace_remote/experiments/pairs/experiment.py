@@ -6,7 +6,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class PairMeasurement(Measurement):
     """Its records also have the corrupted prompt, the foil and the tokens' roles."""
 
-    dims: Any = {"corrupted_tokens": ("position",), "roles": ("position",)}
+    dims: ClassVar[Dims] = {"corrupted_tokens": ("position",), "roles": ("position",)}
 
     def encode(self, model: Model, fact: Pair) -> PairEncoding:
         known = model.memo.setdefault(("pairs", model.tokens.fingerprint), {})
