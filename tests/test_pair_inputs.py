@@ -3,6 +3,7 @@
 import json
 
 import families
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -91,6 +92,7 @@ def test_a_pair_of_two_lengths_is_named_with_both_tokenisations(tiny, caplog):
         (tr.patch_paths, {"to": ["2.1"]}, "needs their part"),
         (tr.patch_paths, {"to": ["0.1"], "part": "key"}, "No head comes before"),
         (tr.patch_paths, {"positions": "Name"}, "Only the last token"),
+        (tr.restore, {"score": tr.TopTokens()}, "no top tokens"),
         (tr.screen, {"points": 5}, "from 0 to 1"),
         (tr.screen, {"positions": 0}, "choose later positions"),
         (tr.restore, {"noise": tr.Noise(0.1)}, "second prompt is its corruption"),
@@ -99,6 +101,32 @@ def test_a_pair_of_two_lengths_is_named_with_both_tokenisations(tiny, caplog):
 def test_slips_are_told_what_to_write(tiny, function, options, words):
     with pytest.raises(tr.TraceError, match=words):
         function(tiny, PAIRS[0], **options)
+
+
+def test_an_answer_that_begins_its_foil_is_refused_and_a_shared_start_is_named(tiny, caplog):
+    with pytest.raises(tr.TraceError, match=r"\[' is'\].*\[' is', ' in'\].*never be the likelier"):
+        tr.patch_pairs(tiny, tr.Pair("The X", "The Z", "is", "is in"))
+    with pytest.raises(tr.TraceError, match="no direct path"):
+        tr.patch_paths(tiny, tr.Pair("The X", "The Z", "is of", "is in"))
+    assert "begin with the same token" in caplog.text
+    with pytest.raises(tr.TraceError, match="There is a space"):
+        tr.Pair("2 + 3 = ", "2 + 4 = ", "5", "6", space=False)
+
+
+def test_the_space_before_a_number_belongs_to_the_prompts(tiny):
+    found = tr.patch_pairs(tiny, tr.Pair("The X is", "The Z is", "5", "9"), positions="last").isel(model=0, prompt=0)
+    assert found.tokens.values.tolist() == ["The", " X", " is", " "]
+    restored = found.score_patched.sel(module="hidden").isel(position=-1, layer=-1)
+    assert abs(restored - found.score_clean).max() < 1e-5
+
+
+def test_a_knockout_on_a_pair_acts_on_the_clean_prompt(tiny):
+    pair, zeroed = tr.Pair("The X is in", "The Z is in", "of", "in"), {"zeroed": tr.Patch("mlp", 1, "last", "zero")}
+    for run, name in ((tr.knockout_edges, "edge_cut"), (lambda *args: tr.patch(*args, zeroed), "patched")):
+        found = run(tiny, pair)[f"score_{name}"].sel(score="probability")
+        np.testing.assert_allclose(found, run(tiny, pair.fact)[f"p_{name}"], rtol=1e-4)
+    with pytest.raises(tr.TraceError, match="to no effect"):
+        tr.patch(tiny, pair, {"early": tr.Patch("mlp", 1, 0)})
 
 
 def test_experiments_for_facts_run_on_pairs(tiny):

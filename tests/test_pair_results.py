@@ -66,7 +66,10 @@ def test_pairs_that_share_a_clean_prompt_all_count_but_do_not_narrow_the_interva
 
 
 def test_heads_that_share_a_key_are_ranked_once(tiny):
-    ranked = tr.analysis.strongest_sites(tr.patch_pairs(tiny, PAIRS[0], sites="heads", parts="key"), top=100)
+    both = tr.patch_pairs(tiny, PAIRS[0], sites=["blocks", "heads"], parts="key")
+    with pytest.raises(tr.TraceError, match=r"sel\(part=\[...\]\)"):
+        tr.analysis.strongest_sites(both.sel(part="key"), sites="heads")
+    ranked = tr.analysis.strongest_sites(both, sites="heads", top=100)
     assert sorted(ranked.site) == [f"{layer}.{heads} key" for layer in range(4) for heads in ("0–1", "2–3")]
     assert abs(ranked.effect).is_monotonic_decreasing
 

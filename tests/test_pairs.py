@@ -119,6 +119,20 @@ def test_the_laws_of_pairs(tiny):
     np.testing.assert_allclose(-mirrored[0, 0], found.score_patched.sel(score="logit_difference"), atol=1e-5)
 
 
+def test_large_logits_do_not_round_effects_away_in_bfloat16():
+    def effects(dtype):
+        hf = families.build("phi")
+        hf.model.final_layernorm.bias.data[0], hf.lm_head.weight.data[:, 0] = 4, 32  # every logit is near 128
+        model = tr.load(hf.to(torch.bfloat16).to(dtype), tokenizer=families.tokenizer())
+        found = tr.patch_pairs(
+            model, tr.Pair("The X is in", "The Z is in", "of", "in"), sites="heads", direction="noise"
+        )
+        return (found.score_head_patched - found.score_clean).sel(score="logit_difference").values
+
+    exact = effects(torch.float32)
+    assert abs(effects(torch.bfloat16) - exact).mean() < 0.1 < abs(exact).max()
+
+
 def test_an_answer_that_begins_with_another_is_not_counted_twice(tiny):
     alone, both = (tr.Pair(SHORT.clean, SHORT.corrupted, answer, "of") for answer in ("city", ["city is", "city"]))
     found = tr.patch_pairs(tiny, [alone, both], positions="last").score_clean
@@ -133,6 +147,21 @@ PATCHES = st.tuples(
     st.sets(st.integers(0, 4), min_size=1),
     st.sampled_from(["clean", "corrupted", "zero", "vector", "add"]),
 )
+
+
+class Given(tr.Experiment):
+    """Unlike `tr.patch`, it takes patches that can do nothing."""
+
+    name = "given"
+
+    def __init__(self, branches):
+        self.branches = branches
+
+    def grids(self, model, encoding):
+        return {"patched": tr.Grid(lambda branch: self.branches[branch], branch=self.branches)}
+
+    def settings(self):
+        return {}
 
 
 def slot(patch):
@@ -168,7 +197,7 @@ def test_random_branches_agree_with_the_oracle(branches, path):
             edits += oracle.copying(ids_of(getattr(pair, value)), [place], tokens) if is_run else [(place, write)]
         given_branches[label] = tr.Branch(patches, into="corrupted")
         expected.append(truth.scores(lambda after, edits=edits: edits))
-    found = tr.patch(model, [pair, PAIR], given_branches).score_patched.isel(model=0, prompt=0)
+    found = tr.run(model, Given(given_branches), [pair, PAIR]).score_patched.isel(model=0, prompt=0)
     np.testing.assert_allclose(found.transpose("branch", "score"), expected, atol=2e-4, rtol=1e-4)
 
 
@@ -192,7 +221,7 @@ def test_vectors_from_activations_do_what_the_run_does(tiny):
         return [tr.Patch("attn", 1, -1, of_heads, heads=[3, 0]), tr.Patch("mlp", 2, -1, of_neurons, neurons=[9, 4])]
 
     branches = {"given": patches(heads.sel(head=[3, 0]), neurons.sel(neuron=[9, 4])), "run": patches("clean", "clean")}
-    found = tr.patch(tiny, SHORT, branches).isel(model=0, prompt=0, score=0)
+    found = tr.patch(tiny, SHORT, branches, into="corrupted").isel(model=0, prompt=0, score=0)
     assert found.score_patched[0] == pytest.approx(float(found.score_patched[1]), abs=1e-5)
     assert abs(found.score_patched[0] - found.score_corrupted) > 1e-3
 

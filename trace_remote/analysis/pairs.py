@@ -34,6 +34,20 @@ EXPERIMENTS = {
 }
 """The kind of site that each has."""
 DEFAULT_SCORE = "logit_difference"
+_DIMS = {
+    "blocks": ("score", "module", "position", "layer"),
+    "heads": ("score", "part", "layer", "head"),
+    "neurons": ("score", "neuron"),
+    "paths": ("score", "layer", "head"),
+    "estimates": ("layer",),
+}
+_SETTINGS = {"heads": ("parts", "heads"), "neurons": ("neurons",), "paths": ("to", "part"), "estimates": ("points",)}
+
+
+def settings_of_sites(results: xr.Dataset, sites: str) -> dict[str, Any]:
+    """Without those of the dataset's other kinds of site."""
+    others = {name for kind, names in _SETTINGS.items() if kind != sites for name in names}
+    return {name: value for name, value in settings_of(results).items() if name not in others}
 
 
 def chosen_sites(given: Any, sites: str | None) -> tuple[xr.Dataset, str]:
@@ -54,6 +68,8 @@ def chosen_sites(given: Any, sites: str | None) -> tuple[xr.Dataset, str]:
         )
     if len(kinds) > 1:
         raise TraceError(f"These results have {' and '.join(kinds)}: choose one, as in sites={kinds[0]!r}.")
+    last = ("head" if "head" in given.coords else "neuron_index",) * (kinds[0] == "estimates")
+    require_dims(given[VARIABLES[kinds[0]]], "prompt", *_DIMS[kinds[0]], *last)
     return given, kinds[0]
 
 
@@ -76,7 +92,6 @@ def _changes(results: xr.Dataset, sites: str, score: str, normalise: bool) -> tu
     if sites == "estimates":
         require_choice("The score of estimates", score, [DEFAULT_SCORE])
         return values, ones
-    require_dims(results, "score")
     require_choice("The score", score, results.score.values.tolist())
     clean, corrupted = (results[f"score_{run}"].sel(score=score).compute() for run in ("clean", "corrupted"))
     values = values.sel(score=score)
@@ -172,7 +187,8 @@ def pair_scores(results: Results) -> xr.Dataset:
     assert isinstance(results, xr.Dataset)
     if "score_clean" not in results:
         raise TraceError("Estimates have no scores: pass what screen returns, or the run of its measurements.")
-    require_dims(results, "score")
+    require_dims(results, "prompt", "score")
+    require_choice("The score that counts right answers", DEFAULT_SCORE, results.score.values.tolist())
 
     def average(single: xr.Dataset) -> xr.Dataset:
         clean, corrupted = single.score_clean.compute(), single.score_corrupted.compute()
@@ -197,8 +213,8 @@ def strongest_sites(
         sites, score, normalise: As for `pair_effects`.
 
     Returns:
-        A table with the columns `model`, `site`, and those of `pair_effects`. A head or a neuron is named by its layer
-        and its number, as in "9.6", which `patch_paths` and `patch_pairs` accept.
+        A table with the columns `model`, `site`, and those of `pair_effects`. A head's output or a neuron is named by
+        its layer and its number, as in "9.6", which `patch_paths` and `patch_pairs` accept.
 
     Examples:
         >>> pair = tr.Pair("The capital of France is", "The capital of Italy is", "Paris", "Rome")
@@ -231,8 +247,7 @@ def strongest_sites(
 
 
 def _site_name(at: dict[Any, Any], results: xr.Dataset) -> str:
-    """`at` has the labels of a cell. Those of a dimension that has been selected are the results' own."""
-    at = {str(name): label.item() for name, label in results.coords.items() if not label.ndim} | at
+    """`at` has the labels of a cell."""
     if "neuron" in at:
         return at["neuron"]
     if "token" in at:

@@ -60,7 +60,8 @@ def activations(
     if not items:
         raise TraceError("There are no prompts to read: give a text, a Fact or a Pair, or a list of them.")
     by_id = {item.id: item for item in items}
-    return results(model, Activations(model, site, layers, run), store, by_id, progress).activation
+    found = results(model, Activations(model, site, layers, run), store, by_id, progress).activation
+    return found if len(by_id) == len(items) else found.sel(prompt=[item.id for item in items])
 
 
 def _item(given: Any, run: str) -> Any:

@@ -14,10 +14,10 @@ from trace_remote.experiments.corruptions import DEFAULT_NOISE, Corruption, Nois
 from trace_remote.experiments.experiment import Experiment
 from trace_remote.experiments.knockout import Knockout
 from trace_remote.experiments.measurement import require_experiment
-from trace_remote.experiments.pairs.experiment import OnPairs, are_pairs, reads_top_tokens
+from trace_remote.experiments.pairs.experiment import OnPairs, are_pairs, clean_by_default, reads_top_tokens
 from trace_remote.experiments.patching import Patching
 from trace_remote.experiments.restoration import Restoration
-from trace_remote.experiments.scores import PROBABILITY, Score, TopTokens
+from trace_remote.experiments.scores import PROBABILITY, Score
 from trace_remote.experiments.severing import Severing
 from trace_remote.progress import Progress, no_progress
 from trace_remote.runs.runner import StorePath, distinct, results
@@ -232,7 +232,9 @@ def patch(
         True
     """
     chosen = one_corruption(noise, corruption)
-    if chosen is None and are_pairs(facts) and not isinstance(score, TopTokens):
+    if chosen is None and are_pairs(facts):
         chosen = DEFAULT_NOISE  # it stands for the second prompt
+        if into is None and isinstance(branches, Mapping):
+            branches = {label: clean_by_default(branch) for label, branch in branches.items()}
     experiment = Patching(branches, chosen, into, score)
     return experiment.with_runs(run(model, experiment, facts, store=store, progress=progress))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Iterable
 from itertools import islice
@@ -10,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from trace_remote.analysis.inputs import settings_of
 from trace_remote.api.arguments import public
 from trace_remote.data.fact import Fact, listed
 from trace_remote.data.pair import Pair
 from trace_remote.errors import TraceError
 from trace_remote.experiments.heads import HeadKnockout
 from trace_remote.experiments.pairs.estimates import Estimates
-from trace_remote.experiments.pairs.experiment import PairMeasurement
 from trace_remote.experiments.pairs.from_facts import pairs_of
 from trace_remote.experiments.pairs.sweeps import MOST_UNITS, Blocks, Heads, Neurons, Paths
 from trace_remote.experiments.pool import Pool
@@ -236,11 +237,13 @@ def pairs_from_facts(
 def _usable(model: Model, pairs: Any, measurement: Any, skip_bad: bool) -> dict[str, Any]:
     """The pairs by id. All are tokenised first, so that every bad one is found before any work."""
     refusal = "There are no pairs to run: give a Pair or a list of them. tr.pairs_from_facts makes pairs of facts."
-    usable, problems = {}, []
+    usable, problems, late = {}, [], []
     for label, pair in distinct(pairs, Pair, refusal).items():
         try:
-            PairMeasurement.encode(measurement, model, pair).positions(measurement.positions, pair)
+            encoding = measurement.encode(model, pair)
+            encoding.positions(measurement.positions, pair)
             usable[label] = pair
+            late += [pair.clean] * encoding.chooses_later
         except TraceError as error:
             problems.append(str(error))
     count = f"{len(problems)} of the {len(problems) + len(usable)} pairs"
@@ -251,10 +254,19 @@ def _usable(model: Model, pairs: Any, measurement: Any, skip_bad: bool) -> dict[
         log.warning("Skipped: %s", problem)
     if problems:
         log.warning("Skipped %s.", count)
+    if late:
+        log.warning(
+            "In %d of the pairs, such as %r, the answer and the foil begin with the same token. The model chooses "
+            "after that token, where no patch reaches: move it into the prompts.",
+            len(late),
+            late[0][:200],
+        )
     return usable
 
 
 def _merged(datasets: list[xr.Dataset]) -> xr.Dataset:
     if len(datasets) == 1:
         return datasets[0]
-    return xr.merge(datasets, compat="override", join="exact", combine_attrs="drop_conflicts")
+    merged = xr.merge(datasets, compat="override", join="exact", combine_attrs="drop_conflicts")
+    settings = {name: value for dataset in reversed(datasets) for name, value in settings_of(dataset).items()}
+    return merged.assign_coords(metadata=("model", np.array([json.dumps(settings)], dtype=object)))

@@ -18,8 +18,8 @@ from trace_remote.validation import as_flag
 
 MAX_ANSWERS = 200
 MAX_LABELS = 50
-PLACES = ("all", "changed")
-"""Every pair has these names for its tokens, so no label may take them."""
+_TAKEN = regex.compile(r"all|changed|last|start|after .*|-?\d+")
+"""These name tokens in every pair, so no label may take them."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,9 @@ class Pair:
         for name in ("clean", "corrupted"):
             cleaned[name] = as_text(f"{name} prompt", getattr(self, name)).strip(BLANKS)
         cleaned |= {name: _answers(name, getattr(self, name)) for name in ("answer", "foil")}
+        edges = [str(self.clean)[-1], *(str(text)[:1] for text in (*listed(self.answer), *listed(self.foil)))]
+        if not self.space and " " in edges:
+            raise TraceError(f"There is a space between {self.clean!r:.200} and its answer: remove it, or space=False.")
         vars(self).update(cleaned)
         if self.clean == self.corrupted:
             raise TraceError(f"The clean and the corrupted prompt are both {self.clean!r:.200}: change one.")
@@ -76,7 +79,7 @@ class Pair:
         labels: dict[str, str | int] = {}
         for given, place in self.labels.items():
             name = as_text("label", given).strip()
-            if name in PLACES or regex.fullmatch(r"-?\d+", name):
+            if _TAKEN.fullmatch(name):
                 raise TraceError(f"The label {name!r} already stands for some tokens: choose another name.")
             is_index = isinstance(place, Integral) and not isinstance(place, bool)
             labels[name] = int(place) if is_index else as_text(f"place of the label {name!r}", place).strip()

@@ -74,10 +74,14 @@ class Patching(Experiment):
     def _require_sense(
         self, model: Model, facts: dict[str, Any], encodings: dict[str, Encoding], prepared: Any, is_whole: bool
     ) -> None:
-        """Also refuse patches that can change nothing for any of these facts, unless they are part of a sweep."""
         super()._require_sense(model, facts, encodings, prepared, is_whole)
+        if is_whole:
+            self.require_effect(model, encodings)
+
+    def require_effect(self, model: Model, encodings: dict[str, Encoding]) -> None:
+        """Refuse patches that can change nothing for any of these facts, unless they are part of a sweep."""
         alike: dict[tuple[Any, str, str], dict[str, list[Patch]]] = {}
-        for label, branch in self.branches.items() if is_whole else ():
+        for label, branch in self.branches.items():
             for patch in branch.patches:
                 kind = (branch.into, patch._site, patch.value if isinstance(patch.value, str) else "vector")
                 alike.setdefault(kind, {}).setdefault(label, []).append(patch)

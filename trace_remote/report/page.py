@@ -73,6 +73,12 @@ def write(
     names = [name for name in results if name not in NOT_DRAWN and not name.startswith("pair_")]
     datasets = {name: dataset for name in names if (dataset := results.get(name)) is not None}
     pairs = pair_runs(results)
+    if (
+        not pairs
+        and not names
+        and (own := [name for name in results if name.startswith("pair_") and name not in EXPERIMENTS])
+    ):
+        raise TraceError(f"The report can't draw {own[0]}: pass the results of patch_pairs, patch_paths or screen.")
     if pairs and list(datasets) == ["selection"]:
         datasets.clear()
     if not pairs and not datasets.keys() - {"selection"} and ({*names} - {"selection"} or EXPERIMENTS.keys() & results):

@@ -14,7 +14,14 @@ from trace_remote.analysis.brackets import with_interval
 from trace_remote.analysis.doubts import FEW_FACTS
 from trace_remote.analysis.inputs import holds, settings_of
 from trace_remote.analysis.intervals import each_model
-from trace_remote.analysis.pairs import DEFAULT_SCORE, EXPERIMENTS, VARIABLES, pair_scores, strongest_sites
+from trace_remote.analysis.pairs import (
+    DEFAULT_SCORE,
+    EXPERIMENTS,
+    VARIABLES,
+    pair_scores,
+    settings_of_sites,
+    strongest_sites,
+)
 from trace_remote.report.flags import flags_of
 from trace_remote.report.gallery import Gallery
 from trace_remote.report.marks import counted
@@ -22,6 +29,7 @@ from trace_remote.report.pairs import RANKED, SCORE_NAMES, pair_maps, patched_in
 from trace_remote.report.repeat import words_of
 from trace_remote.report.setting_names import setting_rows
 from trace_remote.store.catalog import Store
+from trace_remote.store.schema import PROVENANCE, relabelled
 
 NAMED_SITES = 3
 
@@ -29,14 +37,15 @@ NAMED_SITES = 3
 def pair_runs(results: Mapping[str, xr.Dataset]) -> list[tuple[str, xr.Dataset]]:
     """The kind of site and one model's results, for each run in view. A circuit's steps come from the logits down."""
     if isinstance(results, Store):
-        datasets = [results.dataset(run) for run in results.runs if run.experiment in EXPERIMENTS]
+        found = ((run, results.dataset(run)) for run in results.runs if run.experiment in EXPERIMENTS)
+        datasets = [relabelled(dataset, results._labels[run]) for run, dataset in found if dataset is not None]
     else:
         datasets = [dataset for name, dataset in results.items() if name in EXPERIMENTS]
     runs = [
         (sites, single)
         for dataset in datasets
         for sites, variable in VARIABLES.items()
-        if dataset is not None and holds(dataset, variable, "roles")
+        if holds(dataset, variable, "roles")
         for single in each_model(dataset)
     ]
 
@@ -49,12 +58,20 @@ def pair_runs(results: Mapping[str, xr.Dataset]) -> list[tuple[str, xr.Dataset]]
 
 
 def pair_sections(runs: list[tuple[str, xr.Dataset]], gallery: Gallery) -> list[dict[str, Any]]:
-    return [_section(sites, results, gallery) for sites, results in runs]
+    titles = [f"{results.model.item()}, {patched_in_words(sites, results)}" for sites, results in runs]
+    settings = [settings_of(results) for _, results in runs]
+    sections = []
+    for run, title, own in zip(runs, titles, settings, strict=True):
+        rivals = [other for other, its_title in zip(settings, titles, strict=True) if its_title == title]
+        names = dict.fromkeys(name for other in rivals for name in other if name not in PROVENANCE[1:])
+        differing = [name for name in names if any(other.get(name) != own.get(name) for other in rivals)]
+        told_apart = ", ".join(f"{name}={own.get(name, 'none')!s:.30}" for name in differing)
+        sections.append(_section(*run, f"{title} ({told_apart})" if differing else title, gallery))
+    return sections
 
 
-def _section(sites: str, results: xr.Dataset, gallery: Gallery) -> dict[str, Any]:
-    model, settings, count = results.model.item(), settings_of(results), results.sizes["prompt"]
-    title = f"{model}, {patched_in_words(sites, settings)}"
+def _section(sites: str, results: xr.Dataset, title: str, gallery: Gallery) -> dict[str, Any]:
+    model, settings, count = results.model.item(), settings_of_sites(results, sites), results.sizes["prompt"]
     best = strongest_sites(results, top=RANKED, sites=sites)
     digits = 3 if abs(best.effect).max() < 0.2 else 2
     shown = {site.site: with_interval(site.effect, site.low, site.high, digits) for site in best.itertuples()}
@@ -92,7 +109,9 @@ def _section(sites: str, results: xr.Dataset, gallery: Gallery) -> dict[str, Any
     among = " of those measured" * bool({"heads", "neurons"} & settings.keys())
     section["sentences"] = [f"{opening}. The largest shares{among} are {named}."]
     if any(re.match(r"(attn |mlp )?0[ .]", site) for site in largest):
-        section["cautions"].append("An effect in layer 0 may only hand the changed token back.")
+        section["cautions"].append(
+            "A patch in layer 0 may do no more than undo the change of token, so read it with care."
+        )
     return section
 
 
@@ -109,6 +128,10 @@ def _cautions(gap: xr.Dataset, results: xr.Dataset, settings: dict[str, Any]) ->
         cautions.append("There is one clean prompt, so these effects say nothing of other prompts.")
     elif prompts < FEW_FACTS:
         cautions.append(f"With {prompts} clean prompts the intervals can't be relied on: use {FEW_FACTS} or more.")
+    if settings["dtype"] in ("bfloat16", "float16"):
+        cautions.append(
+            f"{model} ran in {settings['dtype']}, whose rounding blurs small effects: check those in float32."
+        )
     is_shared = {"key", "value"} & {*settings.get("parts", ()), settings.get("part")}
     if is_shared and (sharing := settings.get("heads_per_key", 1)) > 1:
         cautions.append(f"In {model}, {sharing} heads share each key and value, so they are patched there together.")

@@ -10,8 +10,15 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from trace_remote.analysis.inputs import Results, settings_of
-from trace_remote.analysis.pairs import DEFAULT_SCORE, chosen_sites, pair_effects, strongest_sites
+from trace_remote.analysis.inputs import Results
+from trace_remote.analysis.pairs import (
+    DEFAULT_SCORE,
+    VARIABLES,
+    chosen_sites,
+    pair_effects,
+    settings_of_sites,
+    strongest_sites,
+)
 from trace_remote.report import inputs, marks
 from trace_remote.report.canvas import COLUMN, PAGE, TALLEST, Ax, canvas
 from trace_remote.report.heat_maps import NEGATIVE, POSITIVE, colour_bar, heat_map, mark_doubts
@@ -27,19 +34,22 @@ PLURALS = {"output": "outputs", "query": "queries", "key": "keys", "value": "val
 RANKED = 10
 
 
-def patched_in_words(sites: str, settings: dict[str, Any]) -> str:
+def patched_in_words(sites: str, results: xr.Dataset) -> str:
     """What a run patches, and which way."""
-    action = "denoising" if settings["direction"] == "denoise" else "noising"
-    if sites == "paths":
-        receivers = settings["to"] == "logits" or f"{PLURALS[settings['part']]} of {_few(settings['to'])}"
-        what = f"each head's path to the {'logits' if receivers is True else receivers}"
-    elif sites == "estimates":
-        what = f"each {'head' if 'head' in settings['experiment'] else 'neuron'}"
-    else:
-        what = {"blocks": "each block", "neurons": "chosen neurons"}.get(
-            sites, "chosen heads" if "heads" in settings else "each head"
+    settings = settings_of_sites(results, sites)
+    what = {"blocks": "each block", "neurons": "chosen neurons"}.get(sites)
+    if sites == "heads":
+        parts = (
+            "" if settings["parts"] == ["output"] else f"the {_few([PLURALS[part] for part in settings['parts']])} of "
         )
-    at = f" at {_few(settings['tokens'])}" if settings["tokens"] != ["all"] else ""
+        what = parts + ("chosen heads" if "heads" in settings else "each head")
+    elif sites == "paths":
+        end = "logits" if settings["to"] == "logits" else f"{PLURALS[settings['part']]} of {_few(settings['to'])}"
+        what = f"each head's path to the {end}"
+    elif sites == "estimates":
+        what = "each head" if "head" in results.estimated_effect.dims else "each neuron"
+    action = "denoising" if settings["direction"] == "denoise" else "noising"
+    at = f" at {_few([repr(token) for token in settings['tokens']])}" if settings["tokens"] != ["all"] else ""
     return f"{action} {what}{at}{', estimated from gradients' * (sites == 'estimates')}"
 
 
@@ -79,14 +89,12 @@ def pair_maps(results: Results, *, sites: str | None = None, score: str = DEFAUL
     """
     results, sites = chosen_sites(results, sites)
     results = inputs.one_model(results)
-    settings = settings_of(results)
-    if sites == "estimates":  # beside a screen's measurements, the settings are theirs
-        settings["experiment"] = "head" if "head" in results.estimated_effect.dims else "neuron"
-    has_maps = sites == "blocks" or ("head" in results.dims and ("heads" not in settings or sites == "estimates"))
-    maps = _maps(pair_effects(results, sites=sites, score=score)) if has_maps and sites != "neurons" else {}
+    is_chosen = {"heads", "neurons"} & settings_of_sites(results, sites).keys()
+    has_maps = not is_chosen and "neuron_index" not in results[VARIABLES[sites]].dims
+    maps = _maps(pair_effects(results, sites=sites, score=score)) if has_maps else {}
     best = None if sites == "blocks" else strongest_sites(results, top=RANKED if maps else 20, sites=sites, score=score)
     count = int(results.n_tokens.count())
-    title = f"{results.model.item()}: {patched_in_words(sites, settings)}, {marks.counted(count, 'pair')}"
+    title = f"{results.model.item()}: {patched_in_words(sites, results)}, {marks.counted(count, 'pair')}"
     label = f"Share of the gap in {SCORE_NAMES[score]}" if sites != "estimates" else "Estimate, not measured (nats)"
     title += f". {label}" * (sites == "blocks")
     rows = len(best) if best is not None and not maps else next(iter(maps.values())).effect.shape[0]

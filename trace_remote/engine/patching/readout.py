@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trace_remote.engine.sites import claim
+from trace_remote.engine.sites import claim, module_at
 from trace_remote.engine.tracing import run_trace, skip_blocks
 
 if TYPE_CHECKING:
@@ -56,7 +56,8 @@ def read_out(
     own_reference = None
     if references is not None:
         used, own_reference = targets[:, -1].unique(return_inverse=True)
-        states, targets = torch.cat([states, references[used.to(references.device)]]), targets[:, :-1]
+        # The last row is for `_keep_differences`.
+        states, targets = torch.cat([states, references[used.to(references.device)], states[:1]]), targets[:, :-1]
     dummy = torch.zeros(len(states), 1, dtype=torch.long)
     return run_trace(model, layout, _score, states, targets, top_k, own_reference, input_ids=dummy)
 
@@ -67,9 +68,11 @@ def _score(
     layers = len(layout["hidden"])
     skip_blocks(model, layout, range(layers - 1), states[:1, None])
     skip_blocks(model, layout, range(layers - 1, layers), states[:, None])
+    if reference is not None and layout["dtype"] in ("bfloat16", "float16"):
+        _keep_differences(module_at(model, layout["head"]), reference)
     logits = claim(model.output.logits)[:, 0]
     model.output = None
-    logits, references = logits[: len(targets)], logits[len(targets) :]
+    logits, references = logits[: len(targets)], logits[len(targets) : -1]
     targets = targets.to(logits.device, non_blocking=logits.is_cuda)
     top = logits.topk(min(top_k, logits.shape[1])).indices if top_k else targets.new_zeros(len(targets), 0)
     logits = logits.float()
@@ -82,6 +85,21 @@ def _score(
     if reference is not None:
         log_p[:, -1] = (-log_p[:, -1]).clamp(min=0)
     return log_p, top
+
+
+def _keep_differences(head: Any, reference: torch.Tensor) -> None:
+    """Inside a trace: have the head multiply each token's difference from its reference, and add these in float32.
+
+    A logit of 100 moves in steps of 0.5 in bfloat16, which is more than most patches do. No weight is read.
+    """
+    count, states = len(reference), head.input.clone()
+    rows = count + reference.to(states.device)
+    states[:count] -= states[rows]
+    states[-1] = 0  # which gives the bias
+    head.input = states
+    logits = claim(head.output).float()
+    logits[:count] += (logits[count:] - logits[-1])[reference.to(logits.device)]
+    head.output = logits
 
 
 def _expected_logit(logits: torch.Tensor, references: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from trace_remote.data.fact import listed
@@ -20,7 +21,10 @@ type Text = tuple[int, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class PairEncoding(Encoding):
-    """Its `prompt` is the clean one, and its subject reaches from the first token that differs to the last."""
+    """Its `prompt` is the clean one, and its subject reaches from the first token that differs to the last.
+
+    Where a later token has the label "subject", the subject reaches that token.
+    """
 
     corrupted: list[int]
     answers: list[Text]
@@ -31,6 +35,11 @@ class PairEncoding(Encoding):
     @cached_property
     def changed(self) -> list[int]:
         return [at for at, token in enumerate(self.prompt) if token != self.corrupted[at]]
+
+    @property
+    def chooses_later(self) -> bool:
+        """Whether all answers and foils begin with one token, so that the model chooses only after the prompt."""
+        return len({text[0] for text in (*self.answers, *self.foils)}) == 1
 
     @cached_property
     def continuations(self) -> list[Text]:
@@ -87,11 +96,22 @@ def encode_pair(model: Model, pair: Pair) -> PairEncoding:
     answers, foils = (
         _minimal(tuple(encoded(pair.clean, text).object) for text in texts) for texts in (pair.answers, pair.foils)
     )
-    if not changed or set(answers) & set(foils):
-        what = "answer and foil" if changed else "prompts"
+    if not changed:
         raise TraceError(
-            f"{model.name} reads the {what} of the pair {pair.clean!r:.200} as the same tokens: change one."
+            f"{model.name} reads the prompts of the pair {pair.clean!r:.200} as the same tokens: change one."
         )
+    for answer, foil in product(answers, foils):
+        if answer[: len(foil)] == foil[: len(answer)]:
+            raise TraceError(
+                f"For {pair.clean!r:.200}, {model.name} reads the answer as {tokens.texts(answer)} and the foil as "
+                f"{tokens.texts(foil)}. One begins with the other, so it can never be the likelier: add the next word "
+                "or a full stop to both, or choose other words."
+            )
+    # Some tokenizers split the space from a number. The model chooses only after it, so it belongs to the prompts.
+    first, *others = {text[0] for text in (*answers, *foils)}
+    if not others and tokens.texts([first])[0].isspace():
+        clean, corrupted = [*clean, first], [*corrupted, first]
+        answers, foils = ([text[1:] for text in texts] for texts in (answers, foils))
 
     def position(place: str | int) -> int:
         if isinstance(place, int):
@@ -102,7 +122,7 @@ def encode_pair(model: Model, pair: Pair) -> PairEncoding:
     labels = {name: position(place) for name, place in pair.labels.items()}
     if len(set(labels.values())) < len(labels):
         raise TraceError(f"Two labels of {pair.clean!r:.200} fall on one token ({labels}): keep one of them.")
-    span = changed[0], changed[-1] + 1
+    span = changed[0], max(changed[-1], labels.get("subject", 0)) + 1
     return PairEncoding(
         clean, list(answers[0]), *span, corrupted=corrupted, answers=answers, foils=foils, labels=labels
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -18,7 +19,10 @@ from trace_remote.experiments.grids import Grid, branches_of, grid_schema, split
 from trace_remote.experiments.measurement import Measurement, require_numbers
 from trace_remote.experiments.pairs.encoding import PairEncoding, encode_pair
 from trace_remote.experiments.pairs.scores import SCORES, case_of, scores_of
+from trace_remote.experiments.patches import Branch, as_branch
+from trace_remote.experiments.patching import Patching
 from trace_remote.experiments.scores import TopTokens
+from trace_remote.store.files import stored_in
 
 if TYPE_CHECKING:
     from trace_remote.engine.patching.branches import Answer
@@ -115,6 +119,8 @@ class OnPairs(PairExperiment):
     def __init__(self, experiment: Any) -> None:
         if not isinstance(experiment, Experiment) or experiment._speaks_wire:
             raise TraceError(f"The experiment {experiment.name} can't run on pairs: give it facts.")
+        if isinstance(experiment.score, TopTokens):
+            raise TraceError("Pairs have four scores, and no top tokens: give facts, such as each pair's .fact.")
         if experiment.corruption is not None and experiment.corruption is not DEFAULT_NOISE:
             raise TraceError("A pair's second prompt is its corruption: leave out noise= and corruption=.")
         self._experiment = experiment
@@ -125,7 +131,31 @@ class OnPairs(PairExperiment):
         return {name: value for name, value in self._experiment.settings().items() if name not in unused}
 
     def grids(self, model: Model, pair: Pair, encoding: PairEncoding) -> dict[str, Grid]:
-        return self._experiment.grids(model, encoding)
+        grids = self._experiment.grids(model, encoding)
+        if self._experiment.corruption or not isinstance(grids, dict):
+            return grids
+        return {name: _aimed(grid) if isinstance(grid, Grid) else grid for name, grid in grids.items()}
+
+    def records(
+        self, model: Model, facts: dict[str, Pair], prepared: dict[str, Any], journal: Path | None
+    ) -> Iterator[dict[str, Record]]:
+        if isinstance(self._experiment, Patching) and not (journal and stored_in(journal)):
+            self._experiment.require_effect(model, self.encodings(model, facts))
+        return super().records(model, facts, prepared, journal)
+
+
+def clean_by_default(given: Any) -> Branch:
+    """A knockout or a steering vector acts on the clean prompt, as it does on a fact that has no corruption."""
+    branch = as_branch(given)
+    needs_other_run = any(patch._source == "clean" for patch in branch.patches)
+    return branch if branch.into or needs_other_run else replace(branch, into="clean")
+
+
+def _aimed(grid: Grid) -> Grid:
+    def make(**point: Any) -> Branch | None:
+        return None if (cell := grid._make(**point)) is None else clean_by_default(cell)
+
+    return Grid(make, **grid._dimensions)
 
 
 def are_pairs(given: Any) -> bool:

@@ -38,5 +38,6 @@ def pairs_of(model: Model, fact: Fact, encoding: Encoding, pool: Pool) -> Iterat
         with suppress(TraceError):
             pair = Pair(clean, corrupted, fact.object, other.object, labels=labels, source=fact.source)
             tokens = encode_pair(model, pair)
-            if (tokens.prompt, tokens.corrupted) == (encoding.prompt, swapped.prompt):
+            length = len(encoding.prompt)  # the space before a number may follow
+            if (tokens.prompt[:length], tokens.corrupted[:length]) == (encoding.prompt, swapped.prompt):
                 yield pair

@@ -195,6 +195,11 @@ class Paths(Sweep):
         tokens = super()._tokens(pair, encoding)
         if self.receivers:
             return tokens
+        if encoding.chooses_later:
+            raise TraceError(
+                f"The answer and the foil of {pair.clean!r:.200} begin with the same token, so no direct path can tell "
+                "them apart: move what they share into the prompts."
+            )
         if encoding.last not in tokens:
             raise TraceError("Only the last token has a direct path to the logits: leave out positions.")
         return [encoding.last]
