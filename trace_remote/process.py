@@ -1,4 +1,4 @@
-"""The few things that are done to the whole process, and how each is undone or switched off."""
+"""The whole process: how it was launched, the few things that are done to it, and how each is undone."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import functools
 import os
 import random
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 SWITCH = "TRACE_REMOTE_TUNE_PROCESS"
@@ -17,16 +17,32 @@ _VARIABLES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96", "LRU_CACHE_CAPACITY": "96
 if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
     _VARIABLES["THP_MEM_ALLOC_ENABLE"] = "1"  # huge pages spare a CPU trace most of its page faults
 
+# Slurm sets SLURM_NTASKS in a batch script too, which runs once. Only srun sets the step's own count.
+_UNDER_SRUN = {"RANK": "SLURM_PROCID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS", "LOCAL_RANK": "SLURM_LOCALID"}
+
+
+def launch_variable(name: str) -> str | None:
+    """torchrun's RANK, WORLD_SIZE or LOCAL_RANK; or what srun says in their place, unless it started a terminal."""
+    is_terminal = "SLURM_PTY_PORT" in os.environ and os.isatty(0)  # the variable alone is handed down to later steps
+    is_srun = "SLURM_STEP_NUM_TASKS" in os.environ and not is_terminal
+    has_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    return os.environ.get(_UNDER_SRUN[name] if is_srun and not has_rank else name)
+
 
 def may_tune() -> bool:
     """Whether memory may be tuned in the ways that can't be taken back."""
     return os.environ.get(SWITCH) != "0"
 
 
-@contextmanager
-def tuned() -> Iterator[None]:
+def tuned() -> AbstractContextManager[None]:
     """PyTorch reads these variables once, when it first needs them, so they need not stay in the environment."""
-    added = {name: value for name, value in _VARIABLES.items() if may_tune() and name not in os.environ}
+    return variables_set(_VARIABLES if may_tune() else {})
+
+
+@contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """For a while. Those that the user has set are left alone."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
     os.environ.update(added)
     try:
         yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 import shutil
 import tempfile
@@ -14,6 +15,7 @@ from trace_remote.errors import TraceError, first_line
 
 SCRATCH = ".trace-remote-writing-"
 STALE_SECONDS = 86400
+WAITS_FOR_READERS = (0.05, 0.2, 1.0)
 
 
 @contextmanager
@@ -56,10 +58,26 @@ def _sweep(folder: Path) -> None:
 
 
 def publish(scratch: Path, path: Path) -> None:
-    if scratch.is_file():
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-    scratch.replace(path)
+    """A file takes the place of any other. A folder takes that of an empty one only."""
+    if scratch.is_dir():
+        with suppress(FileNotFoundError):
+            path.rmdir()  # Windows renames nothing onto a folder
+        scratch.replace(path)
+        return
+    with scratch.open("rb+") as file:
+        os.fsync(file.fileno())
+    # Windows replaces no file that is open.
+    for seconds in (*WAITS_FOR_READERS, 0):
+        try:
+            scratch.replace(path)
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) is None or not path.is_file():
+                raise
+        if filecmp.cmp(scratch, path, shallow=False):
+            return
+        time.sleep(seconds)
+    raise TraceError(f"Can't replace {path}, which is open or read-only: close what reads it, or choose another name.")
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trace_remote.api.agreed import AgreedVerdicts
 from trace_remote.api.arguments import public
 from trace_remote.data.fact import Fact
 from trace_remote.errors import TraceError
@@ -192,7 +193,7 @@ def stored_choice(
         return None
     search = _Search(facts, n, no_progress, keep_unknown)
     search.start(run)
-    return search.finish(run, notes_in(run.folder)) if search.advance() else None
+    return search.finish(run, notes_in(run.folder) | AgreedVerdicts(run).lead_ins) if search.advance() else None
 
 
 def choose(
@@ -203,32 +204,34 @@ def choose(
     keep_copies: bool,
     progress: Progress = no_progress,
     keep_unknown: bool = False,
-    unstored: dict[str, Record] | None = None,
 ) -> KnownFacts:
     """The first `n` facts that the model knows, or as many as there are.
 
-    Facts are tried in batches. `unstored` keeps the verdicts past the last one needed, for a next call with a larger n.
+    Facts are tried in batches. The verdicts past the last one needed wait in the run's ledger, for a larger `n`.
     """
     search = _Search(facts, n, progress, keep_unknown)
     with model.steady():
         runner = Runner(model, Selection(keep_copies), store)
         runner.begin()
         search.start(runner.run)
-        unstored = {} if unstored is None else unstored
-        search.reasons |= {fact_id: record["skipped"] for fact_id, record in unstored.items()}
+        stored, agreed = set(search.reasons), AgreedVerdicts(runner.run)
+        asked: dict[str, Fact] = {}
         examined: Iterator[dict[str, Record]] = iter(())
         while True:
+            unstored = {fact_id: record for fact_id, record in agreed.records.items() if fact_id not in stored}
+            search.reasons |= {fact_id: record["skipped"] for fact_id, record in unstored.items()}
             is_done = search.advance()
-            seen = {fact_id: unstored.pop(fact_id) for fact_id in search.seen & unstored.keys()}
-            if runner.run and seen:
+            if runner.run and (seen := {fact_id: unstored[fact_id] for fact_id in search.seen - stored}):
                 runner.run.add(runner.dataset(seen))
+            stored |= search.seen
             if is_done:
+                remembered_by(model).update(agreed.lead_ins)
                 return search.finish(runner.run, remembered_by(model))
             if records := next(examined, None):
-                unstored |= records
-                search.reasons |= {fact_id: record["skipped"] for fact_id, record in records.items()}
+                keys = {key_of(asked[fact_id]) for fact_id in records}
+                agreed.add(records, {key: found for key, found in remembered_by(model).items() if key in keys})
             else:
-                examined = _examine(runner, search.ahead())
+                examined = _examine(runner, asked := search.ahead())
 
 
 def _examine(runner: Runner, facts: dict[str, Fact]) -> Iterator[dict[str, Record]]:

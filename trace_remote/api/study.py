@@ -22,6 +22,7 @@ from trace_remote.experiments.knockout import Knockout
 from trace_remote.experiments.measurement import require_experiment
 from trace_remote.experiments.restoration import Restoration
 from trace_remote.experiments.severing import Severing
+from trace_remote.process import launch_variable
 from trace_remote.progress import Progress, no_progress
 from trace_remote.runs.runner import Runner
 from trace_remote.store.catalog import Store
@@ -30,7 +31,6 @@ from trace_remote.validation import require_count
 
 if TYPE_CHECKING:
     from trace_remote.models.model import Model
-    from trace_remote.store.schema import Record
 
 STANDARD = (Controls(), Restoration(), Severing(), Knockout())
 
@@ -62,16 +62,16 @@ class Shard:
 
         Args:
             text: "I/N" for share I of N, where I may count from 0 or from 1. With None, the variables RANK and
-                WORLD_SIZE are read, which torchrun and accelerate set.
+                WORLD_SIZE are read, which torchrun and accelerate set, or else those that Slurm's srun sets.
 
         Returns:
-            The shard. With no text and neither variable, that is the whole study.
+            The shard. With no text and no such variable, that is the whole study.
 
         Examples:
             >>> tr.Shard.parse("1/4")
             Shard(index=1, count=4)
         """
-        text = text or f"{os.environ.get('RANK', 0)}/{os.environ.get('WORLD_SIZE', 1)}"
+        text = text or f"{launch_variable('RANK') or 0}/{launch_variable('WORLD_SIZE') or 1}"
         match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
         if not match or not 0 <= int(match[1]) <= int(match[2]) or not int(match[2]):
             raise TraceError(f"The shard is {text!r}: write I/N, with I from 0 to N-1 (or from 1 to N).")
@@ -130,7 +130,7 @@ def study(
         minutes: Take facts for this long, loading included. The controls come first, since the verdict rests on them.
         samples: The number of noise samples, for the experiments that have the default of 10. With `precision` or
             `minutes`, the study chooses it: 1, unless that would use up the facts.
-        shard: Do only this share of the facts. `Shard.parse(None)` is the share that torchrun gives this process.
+        shard: Do only this share of the facts. `Shard.parse(None)` is this process's under torchrun or srun.
         keep_copies: Also take facts whose object stands in the prompt, where the model can copy it.
         keep_unknown: Take every fact, known to the model or not.
         progress: True for progress bars, or a function of the step's name, the number done and the total.
@@ -155,11 +155,10 @@ def study(
         goal.require_fit(experiments, shard.count)
         require_count("n", most := len(facts) if most is None else most, 10**9)
         with in_memory(model) as loaded:
-            unstored: dict[str, Record] = {}
 
             @functools.cache
             def first(count: int) -> KnownFacts:
-                chosen = choose(loaded, facts, count, store, keep_copies, keep_unknown=keep_unknown, unstored=unstored)
+                chosen = choose(loaded, facts, count, store, keep_copies, keep_unknown=keep_unknown)
                 if not chosen:
                     announce(loaded.name, chosen, facts, count, progress)
                 return chosen

@@ -119,7 +119,9 @@ class Run:
                 parts.append(part.compute())
         merged = write(join_facts(parts), self.folder, "results")
         for path in set(paths) - {merged}:
-            path.unlink(missing_ok=True)
+            # Windows keeps a file that a dataset still reads. A later merge removes it.
+            with suppress(PermissionError):
+                path.unlink(missing_ok=True)
 
     def dataset(self) -> xr.Dataset | None:
         """Everything stored so far, read lazily; None if that is nothing."""
@@ -127,6 +129,8 @@ class Run:
         from trace_remote.store.schema import join_facts
 
         parts = list(self._read(read, repair=False).values())
+        for part in parts:
+            part.set_close(None)  # or even a computed copy would keep the file open
         return join_facts(parts) if parts else None
 
     def _read[Content](self, read: Callable[[Path], Content], repair: bool) -> dict[Path, Content]:

@@ -72,7 +72,8 @@ class Jobs:
 
     def forget(self, job: Job) -> None:
         if self.journal:
-            self._note(job).unlink(missing_ok=True)
+            with suppress(PermissionError):  # on Windows, while another shard reads it
+                self._note(job).unlink(missing_ok=True)
 
     def _note(self, job: Job) -> Path:
         assert self.journal is not None
