@@ -7,12 +7,14 @@ import re
 import textwrap
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import loopback
 import pandas as pd
 import pytest
 
 import trace_remote as tr
+from trace_remote import progress
 from trace_remote.data.corpus import wikipedia
 from trace_remote.errors import UnreachableError
 
@@ -147,3 +149,22 @@ def test_only_the_public_sets_go_to_wikipedia_unasked(wiki, tiny, tmp_path, capl
     assert "Wikipedia did not answer" in caplog.text
     rates = tr.analysis.objects_rate(tr.open_store(tmp_path / "store")["knockout"])
     assert (rates.corpus, rates.n_subjects.item(), rates.n_missing.item()) == ("wikipedia", 1, 0)
+
+
+@pytest.mark.parametrize("contact", ["", "someone@example.org"])
+def test_a_slow_wikipedia_shows_its_progress_and_the_remedy(wiki, monkeypatch, caplog, contact):
+    _, first, waits = wiki
+    monkeypatch.setenv("TRACE_REMOTE_CONTACT", contact)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
+    tr.read_corpus("wikipedia").about(["Town 58", "Town 59"])
+    assert not caplog.messages
+
+    first += [(429, {"Retry-After": 20}, b""), (200, {}, {})] * 10
+    tr.read_corpus("wikipedia").about([*(f"Subject {number}" for number in range(10)), "Town 59"])
+    advice, *later = caplog.messages
+    assert "0 of 10 subjects" in advice and "--corpus FILE" in advice
+    assert ("TRACE_REMOTE_CONTACT" in advice) == (not contact)
+    assert len(later) > 3
+    for message in later[:-1]:  # the last comes as the search ends
+        done, number, unit = re.fullmatch(r".*: (\d) of 10 subjects, about (\d+) (s|min) left\.", message).groups()
+        assert 0.5 <= int(number) * (60 if unit == "min" else 1) / (20.3 * (10 - int(done))) <= 2

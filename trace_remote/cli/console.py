@@ -14,14 +14,17 @@ from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
     Progress,
+    ProgressColumn,
+    Task,
     TaskID,
     TextColumn,
     TimeElapsedColumn,
-    TimeRemainingColumn,
 )
 from rich.segment import Segment
 from rich.table import Table
 from rich.text import Span, Text
+
+from trace_remote.progress import Pace, duration
 
 LOG_SECONDS = 30
 """How often progress is written where bars can't be redrawn, as in a log file."""
@@ -106,6 +109,12 @@ def hiding_warnings() -> Iterator[None]:
         logger.setLevel(level)
 
 
+class _TimeLeft(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        left = task.fields["pace"].left(task.total)
+        return Text("" if left is None or task.finished else f"{duration(left)} left", style="progress.remaining")
+
+
 @contextmanager
 def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     """A callback that keeps one bar for each experiment."""
@@ -114,37 +123,30 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
-        TimeRemainingColumn(),
-        TextColumn("left"),
+        _TimeLeft(),
         console=err,
         disable=not err.is_terminal,
         refresh_per_second=2,
-        speed_estimate_period=3600,  # facts differ in cost, and one can take minutes
     )
-    tasks: dict[str, tuple[TaskID, float, int]] = {}
+    tasks: dict[str, tuple[TaskID, Pace]] = {}
     logged = time.monotonic()
 
     def update(name: str, done: int, total: int) -> None:
         nonlocal logged
-        now = time.monotonic()
         if name not in tasks:
-            tasks[name] = (bars.add_task(name, total=total, completed=done), now, done)
-        task, started, resumed_at = tasks[name]
+            pace = Pace(done)
+            tasks[name] = (bars.add_task(name, total=total, completed=done, pace=pace), pace)
+        task, pace = tasks[name]
         was_finished = next(each.finished for each in bars.tasks if each.id == task)
+        pace.update(done)
         bars.update(task, completed=done, total=total)
         if err.is_terminal or was_finished:
             return
         if done == total:
-            say(f"  {name}: {done} {_UNITS.get(name, 'facts')} in {duration(now - started)}")
-        elif done > resumed_at and now - logged > LOG_SECONDS:
-            say(f"  {name}: {done}/{total}, {duration((now - started) * (total - done) / (done - resumed_at))} left")
-            logged = now
+            say(f"  {name}: {done} {_UNITS.get(name, 'facts')} in {duration(pace.elapsed)}")
+        elif (left := pace.left(total)) is not None and time.monotonic() - logged > LOG_SECONDS:
+            say(f"  {name}: {done}/{total}, {duration(left)} left")
+            logged = time.monotonic()
 
     with bars if err.is_terminal else nullcontext():
         yield update
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

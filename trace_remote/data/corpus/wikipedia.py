@@ -17,6 +17,7 @@ from trace_remote.data import web
 from trace_remote.data.corpus.ranking import Paragraph
 from trace_remote.errors import UnreachableError, first_line
 from trace_remote.ids import content_id
+from trace_remote.progress import Pace, duration
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +29,45 @@ MOST_EXTRACTS = 20
 MOST_QUERY_CHARACTERS = 250
 PAUSE_SECONDS = 0.3
 MOST_WAITS = 6
+REPORT_SECONDS = 30
 
 
 def search(subjects: Sequence[str]) -> Iterator[tuple[str, list[Paragraph]]]:
     """For each subject: the best hit's whole article, and the introductions of the next."""
     api = os.environ.get("TRACE_REMOTE_WIKIPEDIA") or API
     paths = {subject: cache_folder("wikipedia", f"{content_id([api, subject])}.json") for subject in subjects}
-    if missing := sum(not path.exists() for path in paths.values()):
-        log.info("Looking up %d subjects at %s; the paragraphs are cached.", missing, api)
+    if missing := {subject for subject, path in paths.items() if not path.exists()}:
+        log.info("Looking up %d subjects at %s; the paragraphs are cached.", len(missing), api)
+    progress = _Progress(len(missing))
     with web.client(timeout=30) as client:
+        client.event_hooks["response"].append(progress.notice)
         for subject, path in paths.items():
             yield subject, cached_json(path, partial(_paragraphs, client, api, subject))
+            progress.done += subject in missing
+
+
+class _Progress:
+    """Silent unless the search is slow. It then warns, so that a script which set up no logging shows it too."""
+
+    def __init__(self, total: int) -> None:
+        self.done, self._total, self._pace = 0, total, Pace(0)
+        self._due = 0.0
+        self._advice = "The paragraphs so far are cached, and a file of your own (--corpus FILE) needs no lookup."
+        if not os.environ.get("TRACE_REMOTE_CONTACT"):
+            self._advice = (
+                "It allows more requests if it can reach you: put your e-mail address in TRACE_REMOTE_CONTACT. "
+                + self._advice
+            )
+
+    def notice(self, response: httpx.Response) -> None:
+        self._pace.update(self.done)
+        is_slow = response.status_code == httpx.codes.TOO_MANY_REQUESTS or self._pace.elapsed > REPORT_SECONDS
+        if is_slow and self._pace.elapsed >= self._due:
+            left = self._pace.left(self._total)
+            # Its limits are by the minute, so the first requests say nothing of the speed.
+            ending = f", about {duration(left)} left" if left and self._pace.elapsed > REPORT_SECONDS else ""
+            log.warning(f"Wikipedia is slow: {self.done} of {self._total} subjects{ending}. {self._advice}".strip())
+            self._due, self._advice = self._pace.elapsed + REPORT_SECONDS, ""
 
 
 def _paragraphs(client: httpx.Client, api: str, subject: str) -> list[Paragraph]:
