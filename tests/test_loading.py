@@ -1,12 +1,15 @@
 """Loading: precisions, offloading and quantisation for real, and refusals."""
 
 import copy
+import os
+import re
 import shutil
 
 import families
 import httpx
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from agreement import NOISE, assert_restoration, own, traced
@@ -82,11 +85,26 @@ def test_the_hubs_refusals_are_explained(monkeypatch, error, remedy):
     assert remedy in refusal("someone/model")
 
 
-def test_pickles_and_remote_code_are_not_loaded(tiny, tiny_folder, tmp_path):
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_pickled_code_and_remote_code_are_not_run(tiny, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
     (folder / "model.safetensors").unlink()
-    torch.save(tiny.hf.state_dict(), folder / "pytorch_model.bin")
-    assert "pickles are not loaded" in refusal(folder)
+    assert "neither model.safetensors nor pytorch_model.bin" in refusal(folder)
+    weights = folder / "pytorch_model.bin"
+    torch.save(tiny.hf.state_dict() | {"extra": MakesAFolder(tmp_path / "made")}, weights)
+    assert "could run code" in refusal(folder)
+    assert not (tmp_path / "made").exists()
+    for size in (5000, 0):
+        weights.write_bytes(weights.read_bytes()[:size])
+        assert re.search("damaged|a whole checkpoint", refusal(folder))
     (folder / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
     (folder / "own.py").write_text("raise SystemExit")
     assert "--trust-remote-code" in refusal(folder)
@@ -98,6 +116,34 @@ def test_damaged_weights_and_absent_devices_are_refused(tiny_folder, tmp_path):
     assert "can't be traced" in refusal(folder, modules={"head": "model.norm"})
     (folder / "model.safetensors").write_bytes((tiny_folder / "model.safetensors").read_bytes()[:5000])
     assert "damaged" in refusal(folder)
+
+
+def test_apples_gpu_is_refused_and_never_chosen(tiny_folder, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    for device_map in ("mps", torch.device("mps"), {"": "mps:0"}):
+        assert "--device-map cpu" in refusal(tiny_folder, device_map=device_map)
+    model = tr.load(tiny_folder, device_map="auto")
+    assert model.provenance()["devices"] == "cpu"
+
+    class OnMps(torch.nn.Parameter):
+        device = torch.device("mps")
+
+    model.hf.model.norm.weight = OnMps(model.hf.model.norm.weight.data)
+    assert "MPS" in refusal(model.hf, tokenizer=model.tokenizer)
+    with pytest.raises(tr.TraceError, match="MPS"):
+        tr.lens(model, FACT)
+
+
+def test_a_tokenizer_that_loses_text_is_refused(tiny, tmp_path):
+    tiny.tokenizer.save_pretrained(tmp_path)
+    # As transformers 5.17 reads a copy of DeepSeek-R1-Distill-Llama-8B: by the class that its config names.
+    spaceless = transformers.LlamaTokenizer.from_pretrained(tmp_path)
+    assert "loses text" in refusal(tiny.hf, tokenizer=spaceless)
+
+    latin = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    latin.backend_tokenizer.normalizer = tokenizers.normalizers.Replace("Ł", "")
+    with pytest.raises(tr.TraceError, match="drops the 'Ł'"):
+        tr.lens(tr.load(tiny.hf, tokenizer=latin), tr.Fact("{} is in", "Łódź", "Poland"))
 
 
 def test_missing_weights_are_not_left_random(tiny, tmp_path):

@@ -14,6 +14,7 @@ import xarray as xr
 import trace_remote as tr
 from trace_remote.backends.ndif import failures, server
 from trace_remote.backends.ndif import model as remote
+from trace_remote.engine import host, verify
 from trace_remote.engine.host import nothing
 from trace_remote.engine.text.scoring import score_texts
 
@@ -38,6 +39,8 @@ class FakeNdif:
         self.errors, self.refusals = [], []
         """For the next jobs, and for the next requests. A job whose error is None runs."""
         self.calls, self.jobs, self.waits = [], [], []
+        self.deployment = {"repo_id": name, "deployment_level": "HOT", "application_state": "RUNNING", "gpus": 1}
+        self.identity = {"email": None, "tags": []}
         self.packages = {package: version(package) for package in ("nnsight", "transformers")}
 
     def payload(self, function, *args):
@@ -57,7 +60,9 @@ class FakeNdif:
 
     def _content(self, route, number):
         if route == "status":
-            return {"deployments": {"one": {"repo_id": self.name, "deployment_level": "HOT"}}}
+            return {"deployments": {"one": self.deployment}}
+        if route == "whoami":
+            return self.identity
         if route == "env":
             return {"python_version": "3.12.1", "packages": self.packages}
         if route == "request":
@@ -176,3 +181,42 @@ def test_a_job_that_runs_out_of_memory_is_retried_only_with_a_smaller_budget(ndi
         with pytest.raises(tr.TraceError, match=r"out of memory.*shorter prompts"):
             ROUTES[route](model)
     assert not ndif.waits
+
+
+@pytest.mark.parametrize(
+    ("actor", "gpus", "tags", "works"),
+    [
+        ("sandbox.model.SandboxModelActor", 4, [], False),
+        ("sandbox.model.SandboxModelActor", 4, ["trusted"], True),
+        ("sandbox.model.SandboxModelActor", 1, [], True),
+        ("tp.model.SandboxedTPModelActor", 4, [], True),
+        ("deployments.modeling.base.ModelActor", 4, [], True),
+    ],
+)
+def test_a_deployment_that_cannot_work_is_named_before_any_job(ndif, actor, gpus, tags, works):
+    ndif.deployment |= {"actor_class": f"ndif.services.ray.{actor}", "gpus": gpus}
+    ndif.identity = {"email": "someone@example.org", "tags": tags}
+    if works:
+        assert tr.load(ndif.name, remote=True).path == "packed"
+    else:
+        with pytest.raises(tr.TraceError, match=r"layers over several GPUs.*tensor-parallel"):
+            tr.load(ndif.name, remote=True)
+        assert not ndif.jobs
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        ("Expected all tensors to be on the same device, but found at least two devices", "layers over several GPUs"),
+        ("CUDA out of memory", "no memory left.*ask the operators"),
+    ],
+)
+def test_a_model_that_is_deployed_on_demand_fails_with_its_true_cause(ndif, monkeypatch, error, cause):
+    def fail(*args):
+        raise RuntimeError(error)
+
+    ndif.deployment = {"repo_id": ndif.name, "deployment_level": "COLD"}
+    monkeypatch.setattr(host, "is_sandboxed", lambda model: True)
+    monkeypatch.setattr(verify, "find_layout", fail)
+    with pytest.raises(tr.TraceError, match=cause):
+        tr.load(ndif.name, remote=True)

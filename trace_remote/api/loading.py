@@ -114,10 +114,10 @@ def load(
             elif added:
                 hf = added.put_on(checkpoint.weights(**placement))
                 names = {active_names(unwrapped(hf)): name or label}
-                loaded = LocalModel(base_label, hf, tokens, checkpoint.commit(), names)
+                loaded = LocalModel(base_label, hf, tokens, checkpoint.commit, names)
             else:
                 hf = checkpoint.weights(**placement)
-                loaded = LocalModel(name or label, hf, tokens, checkpoint.commit())
+                loaded = LocalModel(name or label, hf, tokens, checkpoint.commit)
         else:
             elsewhere = {"remote": remote, "revision": revision, "adapter": adapter}
             _require_usable(model, tokenizer, placed + [option for option, value in elsewhere.items() if value])

@@ -10,26 +10,35 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from pickle import UnpicklingError
 from shutil import rmtree
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from transformers.utils import cached_file
 
 from trace_remote.errors import TraceError, first_line
 from trace_remote.models.adapters import plain_name
 from trace_remote.models.names import ModelName, read_name
+from trace_remote.process import launch_variable, variables_set
 from trace_remote.quiet import quiet_transformers
 
 DTYPES = ("float32", "bfloat16", "float16")
 QUANTIZATIONS = ("nf4", "int8")
 SPREADS = ("auto", "balanced", "balanced_low_0", "sequential")
 MAX_TOKENS = 1024
+NO_MPS = (
+    "Apple's GPU (MPS) is not supported, since it lacks the float64 that the checks and the editors need: run on the "
+    "CPU, with device_map='cpu' (--device-map cpu) or model.to('cpu')."
+)
+_NO_CONVERSION = {"DISABLE_SAFETENSORS_CONVERSION": "1"}
+"""Or transformers would ask a service to convert a repository that has no safetensors, and to open a pull request."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +48,19 @@ class Checkpoint:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
+    first_file = "config.json"
 
     @property
     def _options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        return {"revision": self.commit or None, "trust_remote_code": self.trust_remote_code}
+
+    @cached_property
+    def commit(self) -> str:
+        """The Hub commit that every file is read from, even if its branch moves meanwhile; empty for a folder."""
+        if Path(self.name).is_dir():
+            return ""
+        with self.explained():
+            return Path(cached_file(self.name, self.first_file, revision=self.revision)).parent.name
 
     def config(self) -> Any:
         with self.explained():
@@ -63,15 +81,6 @@ class Checkpoint:
             raise TraceError(f"{self.name} has no tokenizer files: save the tokenizer beside the model.")
         return tokenizer
 
-    def commit(self) -> str:
-        """The Hub commit that has been downloaded; empty for a folder."""
-        cached = (
-            None
-            if Path(self.name).is_dir()
-            else try_to_load_from_cache(self.name, "config.json", revision=self.revision)
-        )
-        return Path(cached).parent.name if isinstance(cached, str) else ""
-
     def skeleton(self) -> Any:
         """The model's modules, without their weights."""
         config = self.config()
@@ -82,17 +91,19 @@ class Checkpoint:
         config = self.config()
         device_map = choose_device(device_map)
         dtype = choose_dtype(dtype, device_map, config)
+        if device_map in SPREADS and torch.backends.mps.is_available():  # accelerate would choose it
+            max_memory = {"cpu": (max_memory or {}).get("cpu", psutil.virtual_memory().available)}
         # accelerate writes here only if some weights must go to disk and can't be read from the checkpoint itself.
         offload_folder = tempfile.mkdtemp(prefix="trace-remote-offload-")
         try:
-            with self.explained():
+            with self.explained(), variables_set(_NO_CONVERSION):
                 hf, report = transformers.AutoModelForCausalLM.from_pretrained(
                     self.name,
                     dtype=dtype,
                     device_map=device_map,
                     max_memory=max_memory,
                     offload_folder=offload_folder,
-                    use_safetensors=True,
+                    weights_only=True,
                     output_loading_info=True,
                     **({"quantization_config": quantization_config(quantize, dtype)} if quantize else {}),
                     **self._options,
@@ -121,13 +132,15 @@ class Checkpoint:
                 f"{self.name} does not fit on the GPU: spread it with device_map='auto' (--device-map auto), or "
                 "shrink it with quantize='nf4' (--quantize nf4)."
             ) from error
-        except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        except (OSError, ValueError, ImportError, RuntimeError, SafetensorError, UnpicklingError, EOFError) as error:
             wanted = f"{self.name} at revision {self.revision}" if self.revision else self.name
             raise TraceError(f"Can't load {wanted}: {_diagnose(error)}") from error
 
 
 class Adapter(Checkpoint):
     """A PEFT adapter on the Hub or in a folder."""
+
+    first_file = "adapter_config.json"
 
     def _file(self, name: str) -> str | None:
         with self.explained():
@@ -225,20 +238,25 @@ def _diagnose(error: BaseException) -> str:
         cause = cause.__cause__
     if "trust_remote_code" in str(error):
         return "it runs its own code. Read that code, then allow it with trust_remote_code=True (--trust-remote-code)."
-    if isinstance(error, SafetensorError):
+    if isinstance(error, UnpicklingError):
+        return "its pickled weights are damaged, or hold more than tensors and so could run code. Name another copy."
+    if isinstance(error, SafetensorError | EOFError) or "PytorchStreamReader" in str(error):
         return "a file of its weights is damaged or cut short. Delete it and download it again."
-    if "safetensors" in str(error):
-        return "it has no safetensors weights, and pickles are not loaded. Name a revision or a copy that has them."
+    if "pytorch_model.bin" in str(error):
+        return "neither model.safetensors nor pytorch_model.bin was found. If you are offline, download it first."
     return f"{first_line(error)} Check that it is a whole checkpoint that this transformers release knows."
 
 
 def choose_device(device_map: Any) -> Any:
-    """What was asked for; else one GPU if there is one, and under torchrun each process's own."""
+    """What was asked for; else one GPU if there is one, and under torchrun or srun each process's own."""
     count = torch.cuda.device_count()
     if device_map is None:
-        return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % count}" if count else "cpu"
+        return f"cuda:{int(launch_variable('LOCAL_RANK') or 0) % count}" if count else "cpu"
+    places = device_map.values() if isinstance(device_map, dict) else [device_map]
+    if any(str(place).startswith("mps") for place in places):
+        raise TraceError(NO_MPS)
     gpus = [*(["cuda"] if count else []), *(f"cuda:{index}" for index in range(count))]
-    choices = ["cpu", *gpus, *(["mps"] if torch.backends.mps.is_available() else []), *SPREADS]
+    choices = ["cpu", *gpus, *SPREADS]
     if isinstance(device_map, str) and device_map not in choices:
         raise TraceError(f"There is no device {device_map!r} here: choose from {', '.join(choices)}.")
     return device_map

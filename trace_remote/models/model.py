@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from trace_remote.engine.changes import Changes, combine
-from trace_remote.engine.layout import Layout
+from trace_remote.engine.layout import Layout, Structure
 from trace_remote.engine.patching.branches import Answer, Case, Strategy
 from trace_remote.engine.verify import BATCH_DEPENDENT, OUT_OF_MEMORY, examine
 from trace_remote.errors import TraceError
@@ -157,15 +157,21 @@ class Model(ABC):
     def _begin(self) -> None:
         self._examine(self._paths)
 
+    def _structure(self) -> Structure:
+        return read_structure(self.root, self._named)
+
     def _examine(self, strategies: list[Strategy], reason: str = "") -> None:
         ids = (self.tokens.leading + self.tokens.plain(TRIAL_TEXT))[:8]
-        verdict = self.call(examine, read_structure(self.root, self._named), ids, strategies)
+        verdict = self.call(examine, self._structure(), ids, strategies)
         if isinstance(verdict, str):
-            raise TraceError(f"{self.name} can't be traced: {verdict}. {_remedy(verdict, len(self._paths) == 1)}")
+            raise TraceError(f"{self.name} can't be traced: {self._explain(verdict)}")
         self.layout, self.path = verdict["layout"], verdict["strategy"]
         said, self.reason = self.reason, reason or verdict["reason"]
         if self.reason not in ("", said):
             log.warning("%s takes the slower %s path, with the same results: %s.", self.name, self.path, self.reason)
+
+    def _explain(self, problem: str) -> str:
+        return f"{problem}. {_remedy(problem, len(self._paths) == 1)}"
 
     def identity(self) -> dict[str, Any]:
         """What its results depend on, as it is now. They are shared only where this and the `witness` agree.

@@ -18,7 +18,7 @@ from torch import nn
 from trace_remote.errors import TraceError, first_line
 from trace_remote.ids import content_id
 from trace_remote.models import adapters
-from trace_remote.models.checkpoint import quantization_of
+from trace_remote.models.checkpoint import NO_MPS, quantization_of
 from trace_remote.models.foreign import foreign_code, values_read
 from trace_remote.models.identity import PLAIN, adapter_fingerprint, fingerprint, tensor_sums
 from trace_remote.models.tokens import Tokens
@@ -72,6 +72,8 @@ class Observer:
         return [modules, weights, adapters.active_names(self._root), list(foreign_code(self._hf, self._root))]
 
     def state(self) -> State:
+        if any(weight.device.type == "mps" for weight in self._root.parameters()):
+            raise TraceError(NO_MPS)
         adapters.require_traceable(self._hf)
         code = foreign_code(self._hf, self._root)
         text = self._long_text if code else self.ids

@@ -59,7 +59,8 @@ def read_structure(hf: Any, named: Mapping[str, str]) -> Structure:
 def _longest_window(config: Any) -> int:
     """The longest attention window that the config names and that a packed row could outgrow; else 0."""
     settings = config.get_text_config().to_dict().items()
-    return max([0, *(size for name, size in settings if "window" in name and isinstance(size, int) and size < 2048)])
+    sizes = [size for name, size in settings if "window" in name and name != "max_window_layers"]
+    return max([0, *(size for size in sizes if isinstance(size, int) and size < 2048)])
 
 
 def _attention_heads(config: Any) -> int:

@@ -14,6 +14,7 @@ from trace_remote.models.chat import Chat
 from trace_remote.models.turns import Span, is_question
 
 _PROBE = "Łódź's McDonald  opened in 1,984 (naïve ﬁnds, 東京).\n The Eiffel Tower is located in downtown Paris "
+_ROUND_TRIP = "the old bridge over the river was built in the year"
 _WITNESS = "Marie Curie was born in Warsaw, the capital of Poland, in 1867"
 
 
@@ -85,6 +86,17 @@ class Tokens:
         self.leading: list[int] = [] if bos is False else leading
         self._fingerprints: dict[int, str] = {}
         self._texts: dict[int, str] = {}
+        self._require_round_trip()
+
+    def _require_round_trip(self) -> None:
+        """A tokenizer that is read with the wrong class can drop every space, and raise no error."""
+        ids = self.plain(_ROUND_TRIP)
+        back = self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        if back.strip() != _ROUND_TRIP and self.tokenizer.unk_token_id not in ids:
+            raise TraceError(
+                f"This tokenizer loses text: {_ROUND_TRIP!r} comes back as {back!r:.80}. Upgrade transformers, or "
+                "read its tokenizer.json as it is, with tokenizer=PreTrainedTokenizerFast.from_pretrained(MODEL)."
+            )
 
     @property
     def fingerprint(self) -> str:
@@ -123,6 +135,11 @@ class Tokens:
         With no `subject`, the whole prompt stands for it. `others` are its other mentions.
         """
         shown, spans = text, [subject, *others] if subject else []
+        for letter in dict.fromkeys(letter for letter in text if letter.isalnum() and not letter.isascii()):
+            if self.plain(f"a{letter}") == self.plain("a"):
+                raise TraceError(
+                    f"This tokenizer drops the {letter!r} of {shown[:80]!r}: use a model that knows its script."
+                )
         object_at = prompt_length + len(lead_in.rstrip(" "))
         if self.chat:
             text, moved = self.chat.wrap(text, prompt_length)

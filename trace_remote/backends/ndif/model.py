@@ -16,12 +16,14 @@ from trace_remote.backends.budget import CPU_WORKING_BYTES, fit_budget
 from trace_remote.backends.jobs import batches
 from trace_remote.backends.ndif.failures import Retries, cause_of, kind_of, remedy_for
 from trace_remote.backends.ndif.queue import Job, Jobs
-from trace_remote.backends.ndif.server import Deployment, Server
+from trace_remote.backends.ndif.server import SPLIT_BY_LAYER, Deployment, Server
 from trace_remote.engine.changes import Changes
 from trace_remote.engine.host import nothing, with_host
+from trace_remote.engine.layout import Structure
 from trace_remote.engine.patching.branches import Answer, Case
 from trace_remote.engine.patching.cases import Budget, run_job
 from trace_remote.engine.patching.pieces import concatenate
+from trace_remote.engine.verify import BATCH_DEPENDENT, OUT_OF_MEMORY
 from trace_remote.errors import TraceError
 from trace_remote.models.checkpoint import Checkpoint
 from trace_remote.models.model import Model
@@ -61,7 +63,7 @@ class RemoteModel(Model):
                 revision=checkpoint.revision,
                 trust_remote_code=checkpoint.trust_remote_code,
             )
-        super().__init__(name, self._envoy._module, tokens, checkpoint.commit())
+        super().__init__(name, self._envoy._module, tokens, checkpoint.commit)
         nnsight.register("trace_remote")
         self.server = server
         self._deployment = deployment
@@ -74,6 +76,16 @@ class RemoteModel(Model):
     @property
     def has_gradients(self) -> bool:
         return not self._host["sandboxed"]
+
+    def _structure(self) -> Structure:
+        return {**super()._structure(), "may_be_sharded": self._deployment.gpus != 1}
+
+    def _explain(self, problem: str) -> str:
+        if self._host["sandboxed"] and "same device" in problem:  # it was not running when its status was read
+            return SPLIT_BY_LAYER
+        if problem in (BATCH_DEPENDENT, OUT_OF_MEMORY) or "overflows" in problem:
+            return f"{problem}. The server chooses its precision and memory: ask the operators, or run it locally."
+        return super()._explain(problem)
 
     def _put_in_force(self, changes: Changes) -> None:
         # Weights written on a server would reach other people's jobs, so each job carries the changes.
@@ -97,10 +109,8 @@ class RemoteModel(Model):
     def call[Result](self, function: Callable[..., Result], *args: Any) -> Result:
         if not self._host:
             # Asked along with the first call, since each job may wait in a queue.
-            embedding = next(
-                path for path, module in self.hf.named_modules() if module is self.hf.get_input_embeddings()
-            )
-            self._host, result = self._call(lambda: self._payload(with_host, embedding, function, *args))
+            block = self._structure()["blocks"][0]
+            self._host, result = self._call(lambda: self._payload(with_host, block, function, *args))
             return result
         return self._call(lambda: self._payload(function, *args))
 

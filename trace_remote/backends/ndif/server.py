@@ -27,6 +27,10 @@ TIMEOUT = httpx.Timeout(10, read=120)
 RETRY_SECONDS: tuple[float, ...] = (2, 4, 8, 16, 30, 60, 60, 60, 60)
 """The waits between tries, after an error that passes by itself."""
 TRY_LATER = "The trouble is on the server: run the same command again later."
+SPLIT_BY_LAYER = (
+    "the server spreads its layers over several GPUs, and the sandbox in which your jobs run puts every tensor on the "
+    "first. Ask the operators for a tensor-parallel deployment or a trusted key, or choose a model on one GPU."
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class Deployment:
     """Otherwise the server has it on disk, and loads it on demand for keys that may ask."""
     time_limit: float | None
     quantize: str
+    gpus: int | None = None
+    """Unknown until it runs."""
+    actor: str = ""
+    """The class that serves it, which decides how it is spread and whether it has a sandbox."""
 
 
 class Server:
@@ -87,7 +95,8 @@ class Server:
                 limit = entry.get("execution_timeout_seconds")
                 dtype = str(entry.get("dtype") or "float")
                 quantize = "none" if "float" in dtype else dtype
-                found.append(Deployment(key, described["repo_id"], entry.get("revision"), loaded, limit, quantize))
+                name, revision, actor = described["repo_id"], entry.get("revision"), entry.get("actor_class") or ""
+                found.append(Deployment(key, name, revision, loaded, limit, quantize, entry.get("gpus"), actor))
         return sorted(found, key=lambda deployment: not deployment.is_loaded)
 
     def deployment(self, name: str, revision: str | None = None) -> Deployment:
@@ -96,10 +105,17 @@ class Server:
         name, revision = named.source, named.revision
         for deployment in deployments:
             if deployment.name.lower() == name.lower() and (deployment.revision or "main") == (revision or "main"):
+                is_split_by_layer = (deployment.gpus or 1) > 1 and deployment.actor.endswith(".SandboxModelActor")
+                if is_split_by_layer and not self._trusts_us():
+                    raise TraceError(f"{deployment.name} can't be traced on NDIF at {self.host}: {SPLIT_BY_LAYER}")
                 return deployment
         served = ", ".join(sorted({deployment.name for deployment in deployments if deployment.is_loaded})) or "none"
         wanted = f"{name} at revision {revision}" if revision else name
         raise TraceError(f"NDIF at {self.host} does not serve {wanted}: run it locally, or choose from {served}.")
+
+    def _trusts_us(self) -> bool:
+        identity = self._json("GET", "/whoami", missing={})
+        return "trusted" in identity["tags"] if identity.get("email") else not _asks_for_sandbox()
 
     def versions(self) -> str:
         """Ask which releases the server runs.
@@ -120,7 +136,7 @@ class Server:
         :meta private:
         """
         request: dict[str, Any] = {"model_key": model_key, "compress": True}
-        if os.environ.get("TRACE_REMOTE_SANDBOX") == "1":
+        if _asks_for_sandbox():
             request["trusted"] = False
         reply = self._json("POST", "/request", data={"data": json.dumps(request)}, files={"blob": ("job", payload)})
         self.jobs_sent += 1
@@ -210,3 +226,7 @@ class Server:
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
+
+
+def _asks_for_sandbox() -> bool:
+    return os.environ.get("TRACE_REMOTE_SANDBOX") == "1"
