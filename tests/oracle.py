@@ -17,20 +17,22 @@ def _tensor(output):
 
 
 class Oracle:
-    def __init__(self, hf, blocks, attn, mlp):
-        """`attn` and `mlp` are paths from a block; "a|b" means whichever of the two it has."""
+    def __init__(self, hf, blocks, attn=None, mlp=None, **others):
+        """Terms are given by their paths from a block. "a|b" means whichever of the two it has, and "a:Kind" counts
+        only if the module's class has that in its name."""
         self.hf = hf
         hidden = list(hf.get_submodule(blocks))
 
         def child(block, paths):
             names = dict(block.named_modules())
-            return next(names[path] for path in paths.split("|") if path in names)
+            choices = (path.partition(":") for path in paths.split("|"))
+            return next(
+                (names[path] for path, _, kind in choices if path in names and kind in type(names[path]).__name__), None
+            )
 
-        self.sites = {
-            "hidden": hidden,
-            "attn": [child(block, attn) for block in hidden],
-            "mlp": [child(block, mlp) for block in hidden],
-        }
+        terms = {"attn": attn, "mlp": mlp, **others}
+        self.sites = {"hidden": hidden}
+        self.sites |= {name: [child(block, paths) for block in hidden] for name, paths in terms.items() if paths}
         self.layers = len(hidden)
 
     @torch.no_grad()
@@ -44,7 +46,9 @@ class Oracle:
 
         def hook(edit):
             def apply(module, inputs, output):
-                edit(_tensor(output).view(rows, len(ids), -1))
+                states = _tensor(output)
+                # Gemma 3n hands on several streams, which it puts before the rows.
+                edit(states.movedim(0, 2) if states.ndim == 4 else states.view(rows, len(ids), -1))
 
             return apply
 

@@ -60,12 +60,11 @@ def test_rounding_does_not_change_layout_or_path(name, dtype):
 @pytest.mark.parametrize(
     ("model_type", "config", "cause"),
     [
-        ("mamba", {"state_size": 4}, "previous \\+ attn \\+ mlp"),
-        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32, "do_layer_norm_before": False}, "previous \\+ attn \\+ mlp"),
-        ("bert", {"intermediate_size": 48}, "can't be traced"),
+        ("bert", {"intermediate_size": 48}, "later tokens"),
+        ("rwkv", {"rescale_every": 2}, "not the output of the block before"),
     ],
 )
-def test_a_model_without_the_identity_is_refused(model_type, config, cause):
+def test_a_model_that_is_no_causal_stack_is_refused(model_type, config, cause):
     with pytest.raises(tr.TraceError, match=cause):
         tr.load(families.random_model(model_type, config), tokenizer=families.tokenizer())
 

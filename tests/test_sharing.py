@@ -200,7 +200,7 @@ def windows(monkeypatch):
         def call(*paths, **options):
             held = {file.path for file in process.open_files()}
             held |= {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-            if any(os.path.abspath(path) in held for path in paths) or any(map(os.path.isdir, paths[1:])):
+            if any(str(Path(path).absolute()) in held for path in paths) or any(map(os.path.isdir, paths[1:])):
                 refused.append(Path(paths[-1]).name)
                 error = PermissionError(errno.EACCES, "Access is denied")
                 error.winerror = 5

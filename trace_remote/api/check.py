@@ -16,6 +16,7 @@ from trace_remote.backends.budget import CPU_WORKING_BYTES
 from trace_remote.backends.local.cpu.products import faster_products
 from trace_remote.engine.matrix_rate import matrix_rate
 from trace_remote.models.checkpoint import SPREADS, choose_device, choose_dtype, locate, quantization_config
+from trace_remote.models.model import Model
 from trace_remote.models.names import read_name
 from trace_remote.models.standin import stand_in
 from trace_remote.models.structure import read_structure
@@ -123,12 +124,13 @@ def check(
     with (device == "cpu" and faster_products()) or nullcontext():
         rate = matrix_rate(device, dtype_name)
     head = model.layout["width"] * model.layout["vocabulary"]
-    flops = _study_flops(len(blocks), sum(map(_active, blocks)) / len(blocks), head, model.path)
+    flops = _study_flops(len(blocks), sum(map(_active, blocks)) / len(blocks), head, model)
+    roles = ROLES if model.layout["is_standard"] else ("embedding", "hidden", *model.terms, "head")
     return Check(
         name=named.label,
         parameters=parameters,
         layers=len(blocks),
-        modules={role: _pattern(model.layout[role]) for role in ROLES},  # type: ignore[literal-required]
+        modules={role: _pattern(model.layout[role]) for role in roles},  # type: ignore[literal-required]
         path=model.path,
         reason=model.reason,
         device=device,
@@ -158,13 +160,17 @@ def _active(block: Any) -> float:
     )
 
 
-def _study_flops(layers: int, block: float, head: int, strategy: str) -> float:
+def _study_flops(layers: int, block: float, head: int, model: Model) -> float:
     """For one fact of ten tokens whose subject is the first three, with the default settings."""
     above = layers * (layers - 1) / 2
     windows = sum(layers - window_at(layer, FIFTH, layers)[0] for layer in range(layers))
-    at_subject = 9 * above + 15 * layers  # severing, and the controls' single layers and stages
-    if strategy.startswith("packed"):
-        tokens = 0.8 * (55 * (above + 2 * windows) + 8 * at_subject)
+    # For one token, the blocks that restoration runs and its branches; then the same for the other experiments.
+    restored, branches = above + len(model.terms) * windows, (1 + len(model.terms)) * layers
+    at_subject, more = (9 * above + 15 * layers, 9 * layers + 23) if model.has_attention_and_mlp else (0, 0)
+    if model.path.startswith("packed"):
+        tokens = 0.8 * (55 * restored + 8 * at_subject)
+    elif model.path == "plain":
+        tokens = 100 * restored + 10 * at_subject
     else:
-        tokens = 100 * (above + 2 * windows) + 10 * at_subject
-    return 10 * 2 * (tokens * block + (39 * layers + 23) * head)
+        tokens = 10 * layers * (10 * branches + more)
+    return 10 * 2 * (tokens * block + (10 * branches + more) * head)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import re
 import time
@@ -31,6 +32,8 @@ from trace_remote.validation import require_count
 
 if TYPE_CHECKING:
     from trace_remote.models.model import Model
+
+log = logging.getLogger(__name__)
 
 STANDARD = (Controls(), Restoration(), Severing(), Knockout())
 
@@ -124,7 +127,8 @@ def study(
         n: How many facts to study, or None for all that the model knows. "auto" is 100, or as many as `precision`
             or `minutes` take. Beside those two, a number is the most that may be taken.
         store: The folder for the results.
-        experiments: What to run. The default is the controls, restoration, severing and knockout.
+        experiments: What to run. The default is the controls, restoration, severing and knockout. Of these, a model
+            with other `terms` than attention and an MLP gets only restoration.
         precision: Take facts until the 95% intervals of the mean effects reach at most this many points to either
             side, as `analysis.margin_of_error` measures them.
         minutes: Take facts for this long, loading included. The controls come first, since the verdict rests on them.
@@ -155,6 +159,7 @@ def study(
         goal.require_fit(experiments, shard.count)
         require_count("n", most := len(facts) if most is None else most, 10**9)
         with in_memory(model) as loaded:
+            experiments = _suited(experiments, loaded)
 
             @functools.cache
             def first(count: int) -> KnownFacts:
@@ -180,9 +185,19 @@ def study(
     with in_memory(model) as loaded:
         chosen = choose(loaded, facts, most, store, keep_copies, progress, keep_unknown)
         announce(loaded.name, chosen, facts, most, progress)
-        runners = (Runner(loaded, experiment, store) for experiment in experiments)
+        runners = (Runner(loaded, experiment, store) for experiment in _suited(experiments, loaded))
         runs = [run for runner in runners for run in runner.complete(_share(chosen, shard), progress).runs]
     return _outcome(chosen, runs, shard)
+
+
+def _suited(experiments: Sequence[Experiment], model: Model) -> Sequence[Experiment]:
+    """Those that the model's blocks allow. If that is none, they all stay, and the first says why it can't run."""
+    unsuited = [each for each in experiments if getattr(each, "_sets_attention_against_mlp", False)]
+    if model.has_attention_and_mlp or len(unsuited) in (0, len(experiments)):
+        return experiments
+    names = ", ".join(each.name for each in unsuited)
+    log.warning("The study of %s leaves out what sets attention against the MLP: %s.", model.name, names)
+    return [each for each in experiments if each not in unsuited]
 
 
 def _share(chosen: KnownFacts, shard: Shard) -> dict[str, Fact]:

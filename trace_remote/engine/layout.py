@@ -7,6 +7,8 @@ from typing import Any, NotRequired, TypeAlias, TypedDict
 MODULES = ("hidden", "attn", "mlp")
 """What can be patched in a layer: the block's output, and the two updates that the block adds to its input."""
 UPDATES = MODULES[1:]
+OTHER_TERMS = ("mamba", "experts", "shared_mlp", "per_layer_input")
+"""What some blocks add beside those two, or in their place."""
 QKV = ("query", "key", "value")
 
 Columns: TypeAlias = tuple[str, list[tuple[str, list[int]]]]
@@ -23,6 +25,8 @@ class Kind(TypedDict):
     """Those that hold a matrix, themselves or further down."""
     leaves: list[str]
     """Those that hold no other module. A matrix and its adapter count as one."""
+    term_names: dict[str, str]
+    """For the block's own children: what a term that comes from one would be called."""
 
 
 class Structure(TypedDict):
@@ -37,6 +41,7 @@ class Structure(TypedDict):
     heads: int
     window: int
     """These two are as in `Layout`."""
+    may_be_sharded: NotRequired[bool]
 
 
 class Layout(TypedDict):
@@ -48,8 +53,13 @@ class Layout(TypedDict):
     embedding: str
     head: str
     hidden: list[str]
+    terms: list[list[str]]
+    """The names of what the block adds to its input, in the order of their making; none if they can't be told apart.
+    Each name is a key here, for that term's modules, with None in the layers that lack it."""
     attn: list[str]
     mlp: list[str]
+    is_standard: bool
+    """Whether each block only adds attention and an MLP. Otherwise nothing inside the terms is laid out."""
     mlp_entry: list[str]
     """The module whose input starts the MLP's work."""
     attn_inputs: list[list[str]]
@@ -60,6 +70,10 @@ class Layout(TypedDict):
     tuple_length: list[int]
     """Of the block's output; 0 for a bare tensor."""
     width: int
+    streams: NotRequired[int]
+    """If blocks hand on several states for each token, as Gemma 3n's do. `width` is that of all, side by side."""
+    has_token_inputs: NotRequired[bool]
+    """Whether the tokens also reach the blocks by another way than the first one's input."""
     embedding_width: int
     vocabulary: int
     dtype: str
@@ -75,8 +89,10 @@ class Layout(TypedDict):
     """Whether its products can be given only some of a block's tokens."""
     qkv: NotRequired[list[list[Columns]]]
     """Where queries, keys and values lie, for each of `attn_inputs`. `qkv.find_qkv` finds that when it is needed."""
+    embedding_scale: NotRequired[float]
+    """Where the embedding's output may be out of reach: see `embeddings.py`."""
     lets_through: NotRequired[bool]
-    """False if hooks make some block change its input even with both updates zeroed."""
+    """False if some block changes its input even with all its terms zeroed, as under a hook."""
     changes: NotRequired[dict[str, Any]]
     """The edits that a trace has to make on activations: see `tracing.py`."""
     unmade: NotRequired[set[str]]

@@ -23,6 +23,22 @@ def with_tensor(output: Any, tensor: torch.Tensor) -> Any:
     return (tensor, *output[1:]) if isinstance(output, (tuple, list)) else tensor
 
 
+def state_of(output: Any) -> torch.Tensor:
+    """Of a block or a term. Streams (stream, row, token, width) are laid side by side."""
+    tensor = tensor_of(output)
+    return tensor.movedim(0, 2).flatten(2) if tensor.ndim == 4 else tensor
+
+
+def with_state(output: Any, state: torch.Tensor) -> Any:
+    tensor = tensor_of(output)
+    return with_tensor(output, in_streams(state, len(tensor) if tensor.ndim == 4 else None))
+
+
+def in_streams(state: torch.Tensor, streams: int | None) -> torch.Tensor:
+    """The reverse of `state_of`."""
+    return state.unflatten(2, (streams, -1)).movedim(2, 0).contiguous() if streams and state.ndim == 3 else state
+
+
 def claim(tensor: torch.Tensor) -> torch.Tensor:
     """Take the values of an activation that is about to be replaced, and leave it empty.
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from trace_remote.engine.patching.branches import READ_BY_LATER_TOKENS, SITE_OF_PART, WireBranch, WirePatch
 
-_IN_ORDER = ("qkv", "attn", "mlp", "hidden")
+_IN_ORDER = ("qkv", "mamba", "attn", "mlp", "experts", "shared_mlp", "per_layer_input", "hidden")
 
 
 def why_idle(patches: Iterable[WirePatch], branch: WireBranch, subject_start: int, last: int, layers: int) -> str:

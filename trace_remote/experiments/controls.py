@@ -62,6 +62,7 @@ class Controls(BetweenRuns):
     """
 
     name = "controls"
+    _sets_attention_against_mlp = True
 
     noise: Noise = DEFAULT_NOISE
 

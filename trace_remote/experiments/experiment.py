@@ -16,6 +16,7 @@ from trace_remote.experiments.measurement import Measurement, require_numbers
 from trace_remote.experiments.scores import PROBABILITY, LogitDifference, Score, TopTokens, as_score
 from trace_remote.ids import content_id
 from trace_remote.store.files import stored_in
+from trace_remote.term_names import what_is_traced
 
 if TYPE_CHECKING:
     from trace_remote.data.fact import Fact
@@ -61,6 +62,7 @@ class Experiment(Measurement):
     score: Any = PROBABILITY
     takes_lead_in = True
     _may_lack_rivals = False
+    _sets_attention_against_mlp = False
 
     def grids(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
         """Say which branches to run on one fact.
@@ -140,6 +142,11 @@ class Experiment(Measurement):
     def records(
         self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None
     ) -> Iterator[dict[str, Record]]:
+        if self._sets_attention_against_mlp and not model.has_attention_and_mlp:
+            raise TraceError(
+                f"The experiment {self.name!r} needs blocks that add attention and an MLP alone, unlike those of "
+                f"{model.name}: {what_is_traced(model.terms)}. Use restore, or patches of your own."
+            )
         encodings = self.encodings(model, facts, journal)
         if not self._speaks_wire:
             # A run that resumes is given only its remaining facts, which can't speak for those that are stored.

@@ -33,6 +33,7 @@ class Knockout(Experiment):
     """
 
     name = "knockout"
+    _sets_attention_against_mlp = True
 
     span: int = 5
     positions: str = "subject_last"

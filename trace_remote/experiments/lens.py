@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from trace_remote.engine.layout import UPDATES
 from trace_remote.errors import TraceError
 from trace_remote.experiments.experiment import Experiment
 from trace_remote.experiments.grids import Grid
@@ -47,6 +46,11 @@ class Lens(Experiment):
         return {"top": self.top} | ({} if self.position == "subject_last" else {"readout": self.position})
 
     def grids(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
+        if not model.layout["is_standard"] and not model.layout["lets_through"]:
+            raise TraceError(
+                f"The blocks of {model.name} do more than add terms to their input, so the lens can't hand an earlier "
+                "layer's state on to the head: read the states with tr.activations."
+            )
         if not model.layout.get("lets_through", True):
             raise TraceError(
                 f"A hook in {model.name} writes to the residual stream, so it would add to the states of earlier "
@@ -56,7 +60,7 @@ class Lens(Experiment):
         def passed_on(layer: int) -> list[Patch]:
             """With every later update zeroed, a layer's state reaches the head as it is."""
             later = range(layer + 1, model.layers)
-            return [Patch(module, later, self.position, "zero") for module in UPDATES if later]
+            return [Patch(term, later, self.position, "zero") for term in model.terms if model.layers_with(term, later)]
 
         name = "subject_tokens" if self.position == "subject_last" else "lens_tokens"
         return {name: Grid(passed_on, layer=range(model.layers))}

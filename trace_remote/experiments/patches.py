@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trace_remote.engine.layout import MODULES, QKV
+from trace_remote.engine.layout import MODULES, OTHER_TERMS, QKV
 from trace_remote.errors import TraceError
+from trace_remote.experiments.block_terms import require_term
 from trace_remote.experiments.inner_sites import head_width, neuron_count, require_attention, require_qkv
 from trace_remote.validation import as_flag, require_choice, require_count
 
@@ -69,7 +70,8 @@ class Patch:
     """Write a value over one module's output, at some layers and tokens.
 
     Args:
-        module: "hidden" for a block's output, or "attn" or "mlp" for one of the two terms that the block adds.
+        module: "hidden" for a block's output, or "attn" or "mlp" for one of the terms that the block adds. Some
+            models have other `terms`, which are patched in those of the layers that have them.
         layers: One layer or several.
         positions: "subject_last", "subject", "last" or "all"; or indices of the prompt's tokens, with negative ones
             counted from its end.
@@ -104,7 +106,7 @@ class Patch:
     add: bool = False
 
     def __post_init__(self) -> None:
-        require_choice("The patch's module", self.module, MODULES)
+        require_choice("The patch's module", self.module, (*MODULES, *OTHER_TERMS))
         cleaned = {"layers": _numbers("layers", self.layers, 0), "positions": _positions("positions", self.positions)}
         if isinstance(self.value, str):
             require_choice("The patch's value", self.value, (*RUNS, "zero"))
@@ -162,6 +164,7 @@ class Patch:
     def _require_fit(self, model: Model) -> None:
         if self.layers[-1] >= model.layers:
             require_count(f"A layer to patch in {model.name}", self.layers[-1], model.layers - 1, least=0)
+        require_term(model, self.module, self.layers)
         if self.heads or self.attending_to:
             require_attention(model, heads=bool(self.heads))
         if self.heads and self.heads[-1] >= model.heads:
@@ -190,7 +193,7 @@ class Patch:
             site = ("edges", tuple(tokens_at(self.attending_to, model, encoding)))
             if set(range(tokens[0] + 1)) <= set(site[1]):
                 raise TraceError(f"Token {tokens[0]} would have nothing left to attend to: cut fewer edges.")
-        layers = self.layers
+        layers = model.layers_with(self.module, self.layers)
         is_unbroken = layers[-1] - layers[0] < len(layers)
         spans = [(layers[0], layers[-1] + 1)] if is_unbroken else [(layer, layer + 1) for layer in layers]
         source = "+" * self.add + self._source

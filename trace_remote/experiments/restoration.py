@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from trace_remote.engine.layout import MODULES
 from trace_remote.errors import TraceError
 from trace_remote.experiments.between_runs import BetweenRuns, carried
 from trace_remote.experiments.corruptions import DEFAULT_NOISE, Noise
@@ -57,14 +56,22 @@ class Restoration(BetweenRuns):
     def settings(self) -> dict[str, Any]:
         return {"positions": self.positions, "window": self.window, "direct": self.direct, **self._choices()}
 
+    def prepare(self, model: Model, weights: str) -> dict[str, Any]:
+        """Also what an analysis has to know of unusual blocks."""
+        blocks: dict[str, Any] = {} if model.has_attention_and_mlp else {"terms": list(model.terms)}
+        blocks |= {"token_inputs": True} if model.layout.get("has_token_inputs") else {}
+        return super().prepare(model, weights) | blocks
+
     def grids(self, model: Model, encoding: Encoding) -> dict[str, Grid]:
         chosen = positions_of(self.positions, encoding)
 
         def branch(direction: str, module: str, position: int, layer: int) -> Branch | None:
-            layers = layer if module == "hidden" else layers_around(layer, self.window, model.layers)
-            return carried(direction, module, layers, position) if position in chosen else None
+            around = range(layer, layer + 1) if module == "hidden" else layers_around(layer, self.window, model.layers)
+            layers = model.layers_with(module, around)
+            return carried(direction, module, layers, position) if layers and position in chosen else None
 
-        dimensions = {"module": MODULES, "position": range(len(encoding.prompt)), "layer": range(model.layers)}
+        modules = ("hidden", *model.terms)
+        dimensions = {"module": modules, "position": range(len(encoding.prompt)), "layer": range(model.layers)}
         return {
             name: Grid(partial(branch, direction), **dimensions)
             for name, direction in (("restored", "denoise"), ("held", "noise"))

@@ -48,6 +48,7 @@ class Severing(BetweenRuns):
     """
 
     name = "severing"
+    _sets_attention_against_mlp = True
 
     noise: Noise = DEFAULT_NOISE
     _: KW_ONLY

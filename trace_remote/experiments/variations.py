@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 class Variation(Experiment):
     """The controls' stages, and restoration and severing in the early layers, with three scores."""
 
+    _sets_attention_against_mlp = True
+
     name: str  # type: ignore[misc]
     rivals: LogitDifference
     corruption: Noise | Swap = DEFAULT_NOISE

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, get_args
 
 from trace_remote.engine.changes import Changes, combine
-from trace_remote.engine.layout import Layout, Structure
+from trace_remote.engine.layout import UPDATES, Layout, Structure
 from trace_remote.engine.patching.branches import Answer, Case, Strategy
 from trace_remote.engine.verify import BATCH_DEPENDENT, OUT_OF_MEMORY, examine
 from trace_remote.errors import TraceError
 from trace_remote.models.structure import read_structure
 from trace_remote.models.tokens import Tokens
+from trace_remote.term_names import TOKEN_INPUTS, what_is_traced
 from trace_remote.witness import Witness
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,8 @@ TRIAL_TEXT = "The old bridge over the river was built in the year"
 class Model(ABC):
     """A causal language model that is ready for tracing and editing. Get one from `load`.
 
-    You may rely on the attributes below, and on the properties `name`, `tokenizer`, `layers`, `heads`, `width` and
-    `edits`. Its other members serve the library itself, and may change.
+    You may rely on the attributes below, and on the properties `name`, `tokenizer`, `layers`, `heads`, `width`,
+    `terms` and `edits`. Its other members serve the library itself, and may change.
 
     Attributes:
         hf: The Hugging Face model. It has no weights if the model runs on NDIF.
@@ -119,6 +120,30 @@ class Model(ABC):
         return self.layout["heads"]
 
     @property
+    def terms(self) -> tuple[str, ...]:
+        """What its blocks add to the residual stream: as a rule ("attn", "mlp"); none if they can't be told apart."""
+        blocks = self.layout["terms"]
+        names = dict.fromkeys(name for block in blocks for name in block)
+        return tuple(sorted(names, key=lambda name: min(block.index(name) for block in blocks if name in block)))
+
+    @property
+    def has_attention_and_mlp(self) -> bool:
+        """Whether every block has these two terms, and no other.
+
+        :meta private:
+        """
+        return all(block == list(UPDATES) for block in self.layout["terms"])
+
+    def layers_with(self, module: str, layers: Sequence[int]) -> Sequence[int]:
+        """Those of these layers that have this term. Every layer has "hidden".
+
+        :meta private:
+        """
+        if module == "hidden" or (module in UPDATES and self.layout["is_standard"]):
+            return layers
+        return [layer for layer in layers if module in self.layout["terms"][layer]]
+
+    @property
     def width(self) -> int:
         """The size of the residual stream at one token."""
         return self.layout["width"]
@@ -169,6 +194,10 @@ class Model(ABC):
         said, self.reason = self.reason, reason or verdict["reason"]
         if self.reason not in ("", said):
             log.warning("%s takes the slower %s path, with the same results: %s.", self.name, self.path, self.reason)
+            if not self.has_attention_and_mlp:
+                log.warning("%s: %s.", self.name, what_is_traced(self.terms))
+            if self.layout.get("has_token_inputs"):
+                log.warning("%s %s", self.name, TOKEN_INPUTS)
 
     def _explain(self, problem: str) -> str:
         return f"{problem}. {_remedy(problem, len(self._paths) == 1)}"
@@ -301,6 +330,6 @@ def _remedy(problem: str, has_one_path: bool) -> str:
     if has_one_path:
         return "Leave path unset."
     return (
-        "Only blocks that add attention and an MLP to their input are supported; if these do, name the modules with "
-        "modules={'attn': ..., 'mlp': ...} (--module attn=PATH)."
+        "It must be a causal stack of blocks, each of which hands its output to the next. If it is, check the paths "
+        "that you give with modules={'blocks': ..., 'attn': ..., 'mlp': ...} (--module blocks=PATH)."
     )

@@ -19,13 +19,18 @@ def stand_in(skeleton: Any, modules: Mapping[str, str], trust_remote_code: bool)
     """Enough blocks to include every kind. All matrices are views of one buffer, so it is as big as the largest."""
     structure = read_structure(skeleton, modules)
     depth = max(2, *(kind["layers"][0] + 1 for kind in structure["kinds"]))
+    config = copy.deepcopy(skeleton.config)
+    # Gemma's table of per-layer inputs has a column for every layer, and would take gigabytes at its real width.
+    if has_layer_inputs := getattr(config.get_text_config(), "hidden_size_per_layer_input", 0):
+        config.get_text_config().hidden_size_per_layer_input = 8
     # Unlike the meta device, this leaves rotary tables and masks real.
     with init_empty_weights(), torch.random.fork_rng(devices=[]):
         hf = transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(skeleton.config), dtype=torch.float32, trust_remote_code=trust_remote_code
+            config, dtype=torch.float32, trust_remote_code=trust_remote_code
         )
     del hf.get_submodule(structure["blocks"][0].rpartition(".")[0])[depth:]
-    hf.config.get_text_config().num_hidden_layers = min(depth, len(structure["blocks"]))
+    if not has_layer_inputs:
+        hf.config.get_text_config().num_hidden_layers = min(depth, len(structure["blocks"]))
 
     shapes = [parameter.shape for parameter in hf.parameters() if parameter.ndim > 1]
     size = max(shape[-2:].numel() + SLAB_STEP * shape[:-2].numel() for shape in shapes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,14 @@ from trace_remote.errors import TraceError
 from trace_remote.models.adapters import base_layer, outer_modules
 
 ROLES = ("blocks", "attn", "mlp", "embedding", "head")
+_TERM_NAMES = {
+    "per_layer_input": "per_layer",
+    "shared_mlp": "shared_(mlp|expert)",
+    "mamba": "mamba",
+    "attn": "attention",
+    "mlp": "mlp|moe|experts|feed_?forward",
+}
+"""Patterns in a module's name and its class's. The first that matches holds."""
 
 
 def read_structure(hf: Any, named: Mapping[str, str]) -> Structure:
@@ -42,6 +51,7 @@ def read_structure(hf: Any, named: Mapping[str, str]) -> Structure:
                 "children": list(inside),
                 "weighted": [name for name, module in inside.items() if any(p.ndim > 1 for p in module.parameters())],
                 "leaves": [name for name, module in inside.items() if not base_layer(module)._modules],
+                "term_names": _term_names(modules[path]),
             },
         )
         kind["layers"].append(layer)
@@ -54,6 +64,16 @@ def read_structure(hf: Any, named: Mapping[str, str]) -> Structure:
         "heads": _attention_heads(hf.config),
         "window": _longest_window(hf.config),
     }
+
+
+def _term_names(block: nn.Module) -> dict[str, str]:
+    names = {}
+    for child, module in block.named_children():
+        described = f"{child} {type(module).__name__}".lower()
+        names[child] = next((name for name, pattern in _TERM_NAMES.items() if re.search(pattern, described)), "")
+    # Beside a shared MLP, the routed experts are only a part of what other models call the MLP.
+    renamed = {"mlp": "experts"} if "shared_mlp" in names.values() else {}
+    return {child: renamed.get(name, name) for child, name in names.items()}
 
 
 def _longest_window(config: Any) -> int:

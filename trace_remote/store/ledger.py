@@ -41,7 +41,7 @@ class Ledger:
             yield entry
 
     def propose(self, entry: dict[str, Any]) -> None:
-        """Add it, unless there is an entry that has not been read. Either way, `unread` then gives the one that holds."""
+        """Add it, unless some entry is unread. Either way, `unread` then gives the one that holds."""
         with scratch_for(self._next) as scratch:
             scratch.mkdir()
             (scratch / _FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, **entry}))

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from trace_remote.engine.changes import projection_path
-from trace_remote.engine.patching.branches import PART, SITE_OF_PART, SITES, spans_of
-from trace_remote.engine.sites import module_at, tensor_of
+from trace_remote.engine.embeddings import add_noise
+from trace_remote.engine.patching.branches import ALL_SITES, PART, SITE_OF_PART, spans_of
+from trace_remote.engine.sites import module_at, state_of
 from trace_remote.engine.tracing import apply_change, run_trace, skip_head
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class BaseRuns(TypedDict):
     """The input of each block, then the output of the last."""
     attn: list[torch.Tensor]
     mlp: list[torch.Tensor]
+    """Any other term of the model has such a key too."""
     inner: dict[str, torch.Tensor]
     """Where parts are patched, by the module's path: its queries, keys or values, or an output matrix's input."""
     attn_inputs: list[list[torch.Tensor]]
@@ -61,13 +63,6 @@ def draw_noise(source: np.random.RandomState, corruption: Corruption, samples: i
     return torch.from_numpy(corruption["std"] * source.randn(samples, corruption["end"] - corruption["start"], width))
 
 
-def add_noise(model: Any, layout: Layout, noise: torch.Tensor) -> None:
-    """Inside a trace: corrupt the embeddings."""
-    embedding = module_at(model, layout["embedding"])
-    clean = embedding.output
-    embedding.output = (clean + noise.to(clean.device).view_as(clean)).to(clean.dtype)
-
-
 def run_base(model: Any, layout: Layout, cases: list[Case], table: Table, attn_inputs: bool) -> BaseRuns:
     """Run every case clean, and once for each noise sample, in one batch."""
     samples, length = cases[0]["samples"], table["length"]
@@ -91,7 +86,7 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table, attn_i
                 ids[1:, index, positions] = torch.tensor(subjects)[torch.arange(samples) % len(subjects)][:, is_run]
 
     patches = table["patches"]
-    copied = [SITES[index] for index in np.unique(patches[patches[:, 5] < 2 * table["span"], 1])]
+    copied = [ALL_SITES[index] for index in np.unique(patches[patches[:, 5] < 2 * table["span"], 1])]
     is_routed = "route" in cases[0]
     copied += ["attn_inputs"] * attn_inputs + ["attn"] * is_routed
     source = patches[patches[:, 1] > 0, 5] % PART // table["span"]
@@ -114,7 +109,7 @@ def run_base(model: Any, layout: Layout, cases: list[Case], table: Table, attn_i
     }
     wanted = {*copied, *_inner_sites(table)}
     records = run_trace(model, layout, _record_layers, noise, wanted, kept, vectors, input_ids=ids.flatten(0, 1))
-    base["hidden"], base["attn"], base["mlp"], base["inner"], base["attn_inputs"] = records
+    base.update(records)
     return base
 
 
@@ -134,7 +129,7 @@ def _record(states: torch.Tensor, vectors: torch.Tensor | None = None, kept: int
 
 def _record_layers(
     model: Any, layout: Any, noise: torch.Tensor, wanted: set, kept: int | None, vectors: list[list[float]]
-) -> list[Any]:
+) -> dict[str, Any]:
     """`wanted` has the modules and the inner sites to record, beside every block's output."""
     by_width: dict[int, torch.Tensor] = {}
 
@@ -144,8 +139,9 @@ def _record_layers(
         return _record(states, by_width[width] if vectors else None, kept)
 
     add_noise(model, layout, noise)
-    hidden = [record(module_at(model, layout["hidden"][0]).input)]
-    updates: dict[str, list[torch.Tensor]] = {"attn": [], "mlp": []}
+    hidden = [record(state_of(module_at(model, layout["hidden"][0]).input))]
+    constants = hidden[0][-1 - len(vectors) :]  # all that is asked of a term which is not recorded
+    updates = {name: [constants] * len(layout["hidden"]) for names in layout["terms"] for name in names}
     inner: dict[str, torch.Tensor] = {}
     attn_inputs: list[list[torch.Tensor]] = [[] for _ in layout["hidden"] if "attn_inputs" in wanted]
     for layer, block in enumerate(layout["hidden"]):
@@ -156,15 +152,13 @@ def _record_layers(
                 site = layout["qkv"][layer][index][0]
                 is_recorded = attn_inputs and site == path
                 inner[site] = attn_inputs[layer][-1] if is_recorded else record(module_at(model, site).output, kept)
-        for module, records in updates.items():
+        for module in layout["terms"][layer]:
             if (layer, module) in wanted:
                 path = projection_path(layout, (layer, module))
                 inner[path] = record(module_at(model, path).input, kept)
             apply_change(model, layout, (layer, module))
             if module in wanted:
-                records.append(record(tensor_of(module_at(model, layout[module][layer]).output), kept))
-            else:
-                records.append(hidden[0][-1 - len(vectors) :])  # only ever asked for its constants
-        hidden.append(record(tensor_of(module_at(model, block).output)))
+                updates[module][layer] = record(state_of(module_at(model, layout[module][layer]).output), kept)
+        hidden.append(record(state_of(module_at(model, block).output)))
     skip_head(model, layout)
-    return [hidden, updates["attn"], updates["mlp"], inner, attn_inputs]
+    return {"hidden": hidden, **updates, "inner": inner, "attn_inputs": attn_inputs}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypeAlias, TypedDic
 
 import numpy as np
 
-from trace_remote.engine.layout import MODULES, QKV
+from trace_remote.engine.layout import MODULES, OTHER_TERMS, QKV
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -21,6 +21,8 @@ PART = 2**32
 """A patch that adds, or writes only a part of its site, has the code `ref + PART * (1 + the part's index)`."""
 SITES = (*MODULES, "qkv")
 """A branch can patch each of these once for each token and layer."""
+ALL_SITES = (*SITES, *OTHER_TERMS)
+"""The further ones are never packed."""
 SITE_OF_PART = {"heads": "attn", "edges": "attn", "neurons": "mlp", **dict.fromkeys(QKV, "qkv")}
 READ_BY_LATER_TOKENS = ("key", "value")
 
@@ -173,7 +175,7 @@ def tabulate(cases: list[Case], layers: int) -> tuple[Table, list[list[int]]]:
                 kind, members = (module, (0,)) if isinstance(module, str) else module
                 ref += PART * parts.setdefault((kind, members, is_added), 1 + len(parts))
                 module = SITE_OF_PART.get(kind, kind)
-            patches += (row, SITES.index(module), position, first, stop, ref)
+            patches += (row, ALL_SITES.index(module), position, first, stop, ref)
     is_read = np.zeros((len(cases), length), dtype=bool)
     for index, case in enumerate(cases):
         is_read[index, case["reads"]] = True
@@ -221,7 +223,7 @@ def replacements(table: Table, layer: int) -> np.ndarray:
     """(site, branch, position): the ref or code that patches each activation of this layer, or -1."""
     patches = table["patches"]
     branch, module, position, _, _, ref = patches[(patches[:, 3] <= layer) & (layer < patches[:, 4])].T
-    refs = np.full((len(SITES), len(table["case"]), table["length"]), -1)
+    refs = np.full((module.max(initial=len(SITES) - 1) + 1, len(table["case"]), table["length"]), -1)
     refs[module, branch, position] = ref
     return refs
 

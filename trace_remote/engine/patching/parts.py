@@ -11,7 +11,7 @@ from trace_remote.engine.changes import projection_path
 from trace_remote.engine.layout import QKV
 from trace_remote.engine.patching.base_runs import look_up, to_device
 from trace_remote.engine.patching.branches import PART, is_of_kind
-from trace_remote.engine.sites import module_at, tensor_of, with_tensor
+from trace_remote.engine.sites import module_at, state_of, with_state
 
 if TYPE_CHECKING:
     from trace_remote.engine.changes import Site
@@ -77,13 +77,13 @@ def patch_qkv(model: Any, layout: Any, base: BaseRuns, layer: int, index: int, c
 
 
 def add_to_output(model: Any, layout: Any, base: Any, site: Site, codes: np.ndarray) -> None:
-    """Inside a trace: add vectors to the output of a block, its attention or its MLP."""
+    """Inside a trace: add vectors to the output of a block or of one of its terms."""
     layer, name = site
     if len(tokens := _tokens_with(base, codes, (name,))):
         module, everything = module_at(model, layout[name][layer]), np.ones((len(tokens), 1), dtype=bool)
         output = module.output
-        summed = _written(base, tensor_of(output), base[name][layer], codes, tokens, everything)
-        module.output = with_tensor(output, summed)
+        summed = _written(base, state_of(output), base[name][layer], codes, tokens, everything)
+        module.output = with_state(output, summed)
 
 
 def cut_edges(block: Any, base: BaseRuns, codes: np.ndarray) -> None:

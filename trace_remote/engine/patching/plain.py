@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from trace_remote.engine.patching.base_runs import add_noise, look_up, to_device
-from trace_remote.engine.patching.branches import SITES, base_refs, replacements, states_at_birth, whole
+from trace_remote.engine.embeddings import add_noise
+from trace_remote.engine.patching.base_runs import look_up, to_device
+from trace_remote.engine.patching.branches import ALL_SITES, base_refs, replacements, states_at_birth, whole
 from trace_remote.engine.patching.parts import add_to_output, cut_edges, patch_input, patch_qkv
-from trace_remote.engine.sites import claim, module_at, tensor_of, with_tensor
+from trace_remote.engine.sites import claim, module_at, state_of, with_state
 from trace_remote.engine.tracing import apply_change, run_trace, skip_blocks, skip_head
 
 if TYPE_CHECKING:
@@ -41,11 +42,11 @@ def _intervene(model: Any, layout: Any, base: Any, table: Table, first: int, is_
     hidden = look_up(base, base["hidden"][first], fitted(states_at_birth(table, first), zeros)).flatten(0, 1)
     skip_blocks(model, layout, range(first), hidden)
     for layer in range(first, len(layout["hidden"])):
-        codes = dict(zip(SITES, fitted(replacements(table, layer), -1), strict=True))
+        codes = dict(zip(ALL_SITES, fitted(replacements(table, layer), -1), strict=False))
         cut_edges(module_at(model, layout["hidden"][layer]), base, codes["attn"])
         for index in range(len(layout["attn_inputs"][layer])):
             patch_qkv(model, layout, base, layer, index, codes["qkv"])
-        for module in ("attn", "mlp", "hidden"):
+        for module in filter(codes.__contains__, (*layout["terms"][layer], "hidden")):
             if module != "hidden":
                 patch_input(model, layout, base, (layer, module), codes[module])
                 apply_change(model, layout, (layer, module))
@@ -56,7 +57,7 @@ def _intervene(model: Any, layout: Any, base: Any, table: Table, first: int, is_
                 overwrite(module_at(model, layout[module][layer]), tokens, values)
             add_to_output(model, layout, base, (layer, module), codes[module])
     if first < len(layout["hidden"]):
-        hidden = tensor_of(module_at(model, layout["hidden"][-1]).output)
+        hidden = state_of(module_at(model, layout["hidden"][-1]).output)
     hidden = hidden.reshape(base["samples"], -1, hidden.shape[-1])
     states = hidden[:, to_device(np.flatnonzero(fitted(table["is_read"], False)), hidden)]
     skip_head(model, layout)
@@ -66,7 +67,7 @@ def _intervene(model: Any, layout: Any, base: Any, table: Table, first: int, is_
 def overwrite(site: Any, tokens: np.ndarray, values: torch.Tensor) -> None:
     """Inside a trace: write `values` (sample, token, width) over those tokens of a module's output."""
     output = site.output
-    tensor = claim(tensor_of(output))
+    tensor = claim(state_of(output))
     by_sample = tensor.reshape(len(values), -1, tensor.shape[-1])
     by_sample[:, to_device(tokens, tensor)] = values.to(tensor)
-    site.output = with_tensor(output, by_sample.view_as(tensor))
+    site.output = with_state(output, by_sample.view_as(tensor))
