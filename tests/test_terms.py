@@ -1,6 +1,7 @@
 """Blocks that add one term or three, or whose terms can't be told apart, against the oracle."""
 
 import functools
+import re
 
 import families
 import numpy as np
@@ -10,6 +11,7 @@ from agreement import NOISE, close, own, traced
 from oracle import Oracle
 
 import trace_remote as tr
+from trace_remote.cli import views
 
 FACT = tr.Fact("{} is in", "Peru", "Lima")
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
@@ -124,7 +126,9 @@ def test_the_lens_reads_each_layers_state(name):
 
 def test_pairs_are_patched_by_term():
     pair = tr.Pair(clean="It is in", corrupted="It is of", answer="Lima", foil="Rome")
-    scores = tr.patch_pairs(loaded("nemotron_h"), [pair]).score_patched.sel(score="probability").squeeze()
+    results = tr.patch_pairs(loaded("nemotron_h"), [pair])
+    assert "Mamba" in [axes.get_title() for axes in tr.report.pair_maps(results).axes]
+    scores = results.score_patched.sel(score="probability").squeeze()
     has_term = scores.notnull().any("position")
     assert has_term.sel(module=["mamba", "mlp", "attn"]).values.tolist() == [[1, 0, 0, 0], [0, 1, 0, 1], [0, 0, 1, 0]]
 
@@ -183,3 +187,8 @@ def test_a_study_gives_no_verdict_on_such_models_and_keeps_that_of_others(tiny, 
     assert sorted(page.sentences) == sorted(sentences)
     assert (tmp_path / "report" / "restoration-falcon_h1.png").exists()
     assert "No option says" not in page.read_text()
+
+
+def test_the_terminal_shows_each_term(capsys):
+    views.show_trace(tr.restore(loaded("nemotron_h"), FACT, window=1, noise=NOISE))
+    assert re.findall(r"(\w+): strongest [+-]\d", capsys.readouterr().out) == ["hidden", "mamba", "mlp", "attn"]

@@ -176,6 +176,8 @@ def _measure(model: Any, layout: Layout) -> tuple[dict[str, Any], list[str]]:
             sizes["update_scale"] = fit[1]
         last = hidden
     logits = module_at(model, layout["head"]).output
+    if logits.shape[-1] < model.output.logits.shape[-1]:
+        problems.append(f"{layout['head']} does not give the logits")
     dtype = str(logits.dtype).removeprefix("torch.")
     return sizes | {"width": hidden.shape[-1], "vocabulary": logits.shape[-1], "dtype": dtype}, problems
 

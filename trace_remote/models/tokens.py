@@ -92,7 +92,8 @@ class Tokens:
         """A tokenizer that is read with the wrong class can drop every space, and raise no error."""
         ids = self.plain(_ROUND_TRIP)
         back = self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
-        if back.strip() != _ROUND_TRIP and self.tokenizer.unk_token_id not in ids:
+        has_unknown_words = not set(self.tokenizer.all_special_ids).isdisjoint(ids)  # a small vocabulary is no fault
+        if back.strip() != _ROUND_TRIP and not has_unknown_words:
             raise TraceError(
                 f"This tokenizer loses text: {_ROUND_TRIP!r} comes back as {back!r:.80}. Upgrade transformers, or "
                 "read its tokenizer.json as it is, with tokenizer=PreTrainedTokenizerFast.from_pretrained(MODEL)."
