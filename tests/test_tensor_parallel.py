@@ -47,11 +47,8 @@ def two_ranks(key):
                 connection.send((None, None))
 
 
-@pytest.mark.parametrize(
-    ("name", "is_trusted"),
-    [("granite", True), pytest.param("llama", False, marks=pytest.mark.long)],
-    ids=["trusted", "sandboxed"],
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "is_trusted"), [("granite", True), ("llama", False)], ids=["trusted", "sandboxed"])
 def test_two_ranks_give_the_numbers_of_one(name, is_trusted, tmp_path, monkeypatch):
     if not (control.BIN / "ndif").exists():
         (pytest.fail if os.environ.get("REQUIRE_NDIF") else pytest.skip)("NDIF is not installed: run `make ndif-up`")
