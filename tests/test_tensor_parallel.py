@@ -18,6 +18,7 @@ from ndif_server import control
 import trace_remote as tr
 from trace_remote.backends.ndif import queue
 from trace_remote.backends.ndif.server import Deployment, Server
+from trace_remote.experiments.lead_ins import greedy_texts
 
 FACT = tr.Fact("The capital of {} is", "Peru", "Lima")
 NOISE = tr.Noise(samples=2)
@@ -75,6 +76,5 @@ def test_two_ranks_give_the_numbers_of_one(name, is_trusted, tmp_path, monkeypat
             found, expected = experiment(there), experiment(here)
             for variable in (name for name in expected if expected[name].dtype.kind == "f"):
                 np.testing.assert_allclose(found[variable], expected[variable], rtol=2e-3, atol=1e-7, err_msg=variable)
-        if is_trusted:
-            assert tr.own_answer(there, FACT.prompt, FACT.subject) == tr.own_answer(here, FACT.prompt, FACT.subject)
+        assert greedy_texts(there, {FACT: ([5, 6, 7], 2)}) == greedy_texts(here, {FACT: ([5, 6, 7], 2)})
         assert NOISE.level(there) == pytest.approx(NOISE.level(here))

@@ -13,6 +13,7 @@ import nnsight
 import torch
 
 from trace_remote.engine.embeddings import find_scale, has_token_inputs, read_embeddings
+from trace_remote.engine.host import is_sandboxed
 from trace_remote.engine.layout import UPDATES
 from trace_remote.engine.sites import first_argument, module_at, state_of, tensor_of, with_tensor
 from trace_remote.engine.terms import LOOSEST_FIT, candidates_in, find_terms, fit_sum, is_inside, is_state
@@ -34,6 +35,8 @@ def find_layout(model: Any, structure: Structure, ids: list[int]) -> Layout | st
     paths = [*watched]
     for block, kind in zip(watched, structure["kinds"], strict=True):
         paths.extend(f"{block}.{name}" for name in kind["children"])
+    if is_sandboxed(model):
+        paths = [path for path in paths if not path.endswith(tuple(structure.get("split_by_column", ())))]
     with model.trace(input_ids=rows, use_cache=False) as tracer:
         # The change of dtype copies each value, before a later in-place sum can alter it.
         cache = nnsight.save(

@@ -42,6 +42,8 @@ class Structure(TypedDict):
     window: int
     """These two are as in `Layout`."""
     may_be_sharded: NotRequired[bool]
+    split_by_column: NotRequired[list[str]]
+    """If so, the endings of those matrices' paths. Their inputs are distributed tensors, which no sandbox takes."""
 
 
 class Layout(TypedDict):

@@ -78,7 +78,13 @@ class RemoteModel(Model):
         return not self._host["sandboxed"]
 
     def _structure(self) -> Structure:
-        return {**super()._structure(), "may_be_sharded": self._deployment.gpus != 1}
+        structure = super()._structure()
+        # A model that the server has yet to load may be given any number of GPUs.
+        if (self._deployment.gpus or 1) > 1 or not self._deployment.is_loaded:
+            plan = (self.hf.tp_plan or {}).items()
+            structure["may_be_sharded"] = True
+            structure["split_by_column"] = [path.rpartition("*")[2] for path, style in plan if "colwise" in style]
+        return structure
 
     def _explain(self, problem: str) -> str:
         if self._host["sandboxed"] and "same device" in problem:  # it was not running when its status was read
