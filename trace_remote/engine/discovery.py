@@ -62,7 +62,7 @@ def _verified(
 ) -> Layout | str:
     """`sites` has each kind of block's modules by their roles, which are all terms unless it `is_standard`."""
     blocks = structure["blocks"]
-    layout: Any = {name: structure[name] for name in ("embedding", "head", "heads", "window")}  # type: ignore[literal-required]
+    layout: Any = {name: structure[name] for name in ("embedding", "head", "heads", "window")}
     layout |= {"hidden": blocks, "terms": [[] for _ in blocks], "is_standard": is_standard}
     layout |= {"cache": False, "narrows": False}
     for kind, found in zip(structure["kinds"], sites, strict=True):
@@ -149,7 +149,8 @@ def _terms_of(model: Any, layout: Any, layer: int) -> list[Any]:
 
 def _measure(model: Any, layout: Layout) -> tuple[dict[str, Any], list[str]]:
     """Inside a trace: the layout's sizes, and what is wrong in any block that does not hand on the sum of its terms."""
-    sizes = {"embedding_width": read_embeddings(model, layout).shape[-1], "tuple_length": [], "update_scale": 1.0}
+    sizes: dict[str, Any] = {"tuple_length": [], "update_scale": 1.0}
+    sizes["embedding_width"] = read_embeddings(model, layout).shape[-1]
     is_standard = layout["is_standard"]
     if not is_standard:
         sizes["has_token_inputs"] = has_token_inputs(module_at(model, layout["hidden"][0]).inputs)
