@@ -125,7 +125,7 @@ def test_raising_n_computes_only_the_new_facts(tiny, tiny_facts, tmp_path, compu
     assert tr.study(tiny, tiny_facts, 2, tmp_path).results["severing"].sizes["prompt"] == 2
     assert (tried, computed) == ([], [])
     tr.study(tiny, tiny_facts[:4], 4, tmp_path)
-    assert (len(tried), len(computed)) == (1, 4)  # one fact, and four experiments on it
+    assert (len(tried), len(computed)) == (0, 4)  # its verdict came in the first batch; four experiments on it
 
 
 def test_large_runs_are_merged_into_files_of_bounded_size(tiny, tiny_facts, tmp_path, computed, monkeypatch):
@@ -283,7 +283,7 @@ def test_an_interrupted_choice_of_facts_keeps_what_it_has_seen(tiny, tiny_facts,
         choose(progress=interrupt)
     assert len(tried) == 8
     assert choose() == tiny_facts[:8]
-    assert tried[8:] == tried[4:8]  # only those that were in hand are tried again
+    assert len(tried) == 8  # even the verdicts that were in hand are kept
 
 
 def test_a_tokenizer_that_splits_otherwise_gets_no_stored_results(tiny, tiny_facts, tmp_path):

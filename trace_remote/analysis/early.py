@@ -7,6 +7,7 @@ from typing import Any
 
 import xarray as xr
 
+from trace_remote.analysis.blocks import set_apart, without_verdict
 from trace_remote.analysis.cautions import cautions, unusual_measures
 from trace_remote.analysis.copies import originals
 from trace_remote.analysis.inputs import Results, by_experiment, dataset_of, described, holds, require_dims, settings_of
@@ -94,8 +95,12 @@ def early_effects(results: Results, corpus: Any = None) -> xr.DataArray:
         (1, 1, 6, 2)
     """
     readers = {"restoration": _restoration, "severing": _severing, "knockout": _knockout}
-    held = by_experiment(results)
+    held, others = set_apart(by_experiment(results))
     datasets = {name: dataset for name in readers if (dataset := held.get(name)) is not None}
+    if others and not datasets:
+        raise TraceError(without_verdict(others[0]))
+    for single in others:
+        log.warning("%s", without_verdict(single))
     for name, dataset in datasets.items():
         rated = ("objects_rate",) if name == "knockout" and holds(dataset, "objects_rate") else ()
         dataset_of(dataset, name, dims=("module", "layer"), variables=rated)

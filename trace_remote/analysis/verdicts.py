@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import xarray as xr
 
 from trace_remote.analysis.account import AFTER_FIRST, Account
+from trace_remote.analysis.blocks import set_apart, without_verdict
 from trace_remote.analysis.brackets import with_interval
 from trace_remote.analysis.cautions import cautions, unusual_measures
 from trace_remote.analysis.controls import ENOUGH_FACTS, VARIED, control_differences, control_effects, varied_controls
@@ -50,7 +51,10 @@ def verdicts(effects: xr.DataArray | Results) -> list[str]:
     is_result = not isinstance(effects, xr.DataArray) and (
         not isinstance(effects, xr.Dataset) or holds(effects, "n_tokens")
     )
-    results = by_experiment(effects) if is_result else {}
+    results, apart = set_apart(by_experiment(effects)) if is_result else ({}, [])
+    if apart:
+        has_others = bool(results.keys() & {"controls", "restoration", "severing", "knockout"})
+        return [*(verdicts(results) if has_others else ()), *map(without_verdict, apart)]
     if (controls := results.get("controls")) is None:
         early = effects_of(effects)
         measures = (f"{measure}." for measure in early.attrs.get("measures", ()))

@@ -12,7 +12,6 @@ from trace_remote.api.arguments import public
 from trace_remote.api.experiments import restore
 from trace_remote.api.own_answer import own_answer
 from trace_remote.data.fact import Fact
-from trace_remote.engine.layout import MODULES
 from trace_remote.errors import CallError
 from trace_remote.experiments.corruptions import DEFAULT_NOISE, Corruption, Noise
 from trace_remote.experiments.restoration import Restoration
@@ -83,7 +82,7 @@ def trace(
         direction: "denoise" writes clean values into the corrupted run, and "noise" the reverse.
         store: A folder in which to save the results. Results that are there already are not computed again.
         progress: True for a progress bar, which a notebook shows by default; or a function of (name, done, total).
-        ax: Three Axes to draw on, in the place of a new figure.
+        ax: Axes to draw on, one for the hidden state and one for each term, in the place of a new figure.
 
     Returns:
         A `Trace`, which a notebook shows as the heat maps. It holds the `fact`, the `dataset` and the `figure`.
@@ -94,7 +93,7 @@ def trace(
         ('Japan', 6)
     """
     if ax is not None:
-        lent_axes(ax, len(MODULES))  # before the work
+        lent_axes(ax, 1 + len(model.terms))  # before the work
     if isinstance(prompt, Fact) and subject is None:
         fact = prompt if object is None else replace(prompt, object=object, aliases=())
     elif isinstance(prompt, str) and subject is not None:

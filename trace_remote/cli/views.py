@@ -59,7 +59,8 @@ def show_trace(results: xr.Dataset) -> None:
     cell = max(1, min(3, (out.width - max(map(len, [*labels, "layer"])) - 2) // layers))
     every = 1 if cell == 3 else 5
     covered = tr.analysis.aie(results).isel(model=0)
-    for module, colour in COLOURS.items():
+    for module in effect.module.values:
+        colour = COLOURS.get(module, "green")
         values, own = effect.sel(module=module).values, covered.sel(module=module)
         sizes = abs(effect.sel(module=module)).fillna(0).values
         position, layer = divmod(int(sizes.argmax()), layers)

@@ -14,6 +14,7 @@ from trace_remote.editing.methods.method import require_amounts
 from trace_remote.editing.statistics import MOST_TOKENS, Statistics
 from trace_remote.editing.tuning import tuned
 from trace_remote.errors import TraceError
+from trace_remote.experiments.block_terms import require_standard
 from trace_remote.progress import Progress, no_progress
 from trace_remote.validation import plain_numbers, require_choice, require_count
 
@@ -163,6 +164,7 @@ class Editor:
 
 
 def _require_editable(model: Model) -> None:
+    require_standard(model, "Edits")
     if not model.has_gradients:
         raise TraceError(
             "This NDIF server runs jobs in a sandbox, which has no gradients: compute the edit locally or on a "

@@ -8,7 +8,7 @@ import torch
 
 from trace_remote.engine.changes import projection_path
 from trace_remote.engine.layout import QKV
-from trace_remote.engine.sites import module_at, tensor_of
+from trace_remote.engine.sites import module_at, state_of
 from trace_remote.engine.text.scoring import batches_by_length, padded
 from trace_remote.engine.tracing import apply_changes, run_trace, skip_head
 
@@ -57,7 +57,7 @@ def _value(model: Any, layout: Any, site: str, layer: int) -> torch.Tensor:
     if site in ("heads", "neurons"):
         return module_at(model, projection_path(layout, (layer, "attn" if site == "heads" else "mlp"))).input
     if site not in QKV:
-        return tensor_of(module_at(model, layout[site][layer]).output).clone()  # a block may add to it in place
+        return state_of(module_at(model, layout[site][layer]).output).clone()  # a block may add to it in place
     by_head: dict[int, torch.Tensor] = {}
     for path, stretches in layout["qkv"][layer]:
         output = module_at(model, path).output.unflatten(-1, (len(stretches), -1))

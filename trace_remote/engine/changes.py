@@ -15,7 +15,8 @@ Site: TypeAlias = tuple[int, str]
 
 
 def projection_path(layout: Any, site: Site) -> Any:
-    return layout[f"{site[1]}_projection"][site[0]]
+    paths = layout.get(f"{site[1]}_projection")
+    return paths and paths[site[0]]
 
 
 def product(change: Change) -> torch.Tensor:

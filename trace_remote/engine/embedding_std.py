@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from trace_remote.engine.embeddings import read_embeddings
 from trace_remote.engine.sites import module_at
 from trace_remote.engine.tracing import run_trace, skip_blocks, skip_head
 
@@ -23,7 +24,7 @@ def embedding_spread(model: Any, layout: Layout, ids: list[int]) -> float:
 
 
 def _embeddings(model: Any, layout: Layout) -> torch.Tensor:
-    embedded = module_at(model, layout["embedding"]).output[:, 0].detach().to("cpu", torch.float64, copy=True)
+    embedded = read_embeddings(model, layout)[:, 0].detach().to("cpu", torch.float64, copy=True)
     skip_blocks(model, layout, range(len(layout["hidden"])), module_at(model, layout["hidden"][0]).input)
     skip_head(model, layout)
     return embedded

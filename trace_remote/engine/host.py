@@ -17,10 +17,10 @@ def is_sandboxed(model: Any) -> bool:
     return getattr(model.device, "type", None) == "meta"
 
 
-def with_host(model: Any, embedding: str, function: Callable[..., Any], *args: Any) -> tuple[dict[str, Any], Any]:
+def with_host(model: Any, block: str, function: Callable[..., Any], *args: Any) -> tuple[dict[str, Any], Any]:
     """The server's description, and `function`'s result."""
     with model.trace(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False):
-        state = nnsight.save(module_at(model, embedding).output)
+        state = nnsight.save(module_at(model, block).input)
     host = {
         "device": state.device.type,
         "sandboxed": is_sandboxed(model),

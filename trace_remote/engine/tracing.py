@@ -12,7 +12,7 @@ import nnsight
 import torch
 
 from trace_remote.engine.changes import changed, projection_path
-from trace_remote.engine.sites import module_at
+from trace_remote.engine.sites import in_streams, module_at
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -62,6 +62,7 @@ def _sites(layout: Layout, first: Site, stop: Site | None) -> list[Site]:
 def skip_blocks(model: Any, layout: Layout, layers: range, hidden: torch.Tensor) -> None:
     """Inside a trace: have each of these blocks give `hidden` without running."""
     leave_out(layout, (layers.start, ""), (layers.stop, ""))
+    hidden = in_streams(hidden, layout.get("streams"))
     for layer in layers:
         length = layout["tuple_length"][layer]
         module_at(model, layout["hidden"][layer]).skip((hidden, *[None] * (length - 1)) if length else hidden)
@@ -69,7 +70,7 @@ def skip_blocks(model: Any, layout: Layout, layers: range, hidden: torch.Tensor)
 
 def skip_head(model: Any, layout: Layout) -> None:
     """Inside a trace: compute no logits."""
-    module_at(model, layout["head"]).skip(torch.zeros(1, 1, 1))
+    module_at(model, layout["head"]).skip(torch.zeros(1, 1, layout["vocabulary"]))  # a sharded head gathers that many
 
 
 def skip_above(model: Any, layout: Layout, site: Site, hidden: torch.Tensor) -> None:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 OUT_OF_MEMORY = "there is no memory left to run it in"
 BATCH_DEPENDENT = "its numbers depend on what else is in the batch"
+NOT_STANDARD = "its blocks don't simply add attention and an MLP to their input"
 GAP = 300
 """Empty slots put inside the trial's row, so that a model that counts slots instead of positions gives itself away."""
 _BUDGET: Budget = {"base": 0, "block": 0, "head": 0, "row": GAP, "narrow_below": 1.0, "narrow_attention": True}
@@ -66,7 +67,11 @@ def lets_through(model: Any, layout: Layout, ids: list[int]) -> bool:
 
 def _choose_strategy(model: Any, layout: Layout, ids: list[int], strategies: list[Strategy]) -> Verdict | str:
     layers = len(layout["hidden"])
-    cases, gap = [_trial(ids, layers)], max(GAP, layout["window"])
+    if not layout["is_standard"]:
+        strategies = [strategy for strategy in strategies if not strategy.startswith("packed")]
+        if not strategies:
+            return NOT_STANDARD
+    cases, gap = [_trial(ids, layout)], max(GAP, layout["window"])
     table, _ = tabulate(cases, layers)
     base = run_base(model, layout, cases, table, attn_inputs=False)
     truth = final_states(model, layout, "full", _BUDGET, base, table)[0].float()
@@ -74,7 +79,7 @@ def _choose_strategy(model: Any, layout: Layout, ids: list[int], strategies: lis
         return "its logits don't follow from the last block's output alone"
     # Rounding grows with depth, but stays far below what the patches themselves do.
     allowed = (truth - truth[0]).norm() * (1e-3 if layout["dtype"] in ("float32", "float64") else 0.15)
-    reason = ""
+    reason = "" if layout["is_standard"] else NOT_STANDARD
     for strategy in strategies:
         try:
             wrong = not (_try_strategy(model, layout, strategy, cases, table, gap).float() - truth).norm() <= allowed
@@ -90,13 +95,15 @@ def _choose_strategy(model: Any, layout: Layout, ids: list[int], strategies: lis
     return BATCH_DEPENDENT if strategies[-1] == "full" else reason
 
 
-def _trial(ids: list[int], layers: int) -> Case:
+def _trial(ids: list[int], layout: Layout) -> Case:
     """Patches strong enough to show in any precision, born early and late, after a context."""
-    last = len(ids) - 1
+    last, layers = len(ids) - 1, len(layout["hidden"])
     branches: list[WireBranch] = [("clean", ())]
-    for module, position, first in (("attn", 2, 0), ("mlp", last - 1, 0), ("mlp", last, layers // 2)):
-        branches.append(("clean", ((module, position, first, layers, "zero"),)))
-    branches.append(("clean", (("attn", last, layers - 1, layers, "zero"),)))
+    if layout["is_standard"]:
+        places = [("attn", 2, 0), ("mlp", last - 1, 0), ("mlp", last, layers // 2), ("attn", last, layers - 1)]
+    else:
+        places = [("hidden", last - 1, first) for first in (0, layers // 2, max(layers - 2, 0))]
+    branches += [("clean", ((module, position, first, layers, "zero"),)) for module, position, first in places]
     return {
         "ids": ids,
         "corruption": None,

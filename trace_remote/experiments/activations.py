@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trace_remote.data.fact import Fact, listed
-from trace_remote.engine.layout import MODULES, QKV
+from trace_remote.engine.layout import MODULES, OTHER_TERMS, QKV
 from trace_remote.errors import TraceError
+from trace_remote.experiments.block_terms import require_term
 from trace_remote.experiments.inner_sites import head_width, neuron_count, require_qkv
 from trace_remote.experiments.measurement import Measurement
 from trace_remote.validation import require_choice, require_count
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from trace_remote.models.tokens import Encoding
     from trace_remote.store.schema import Dims, Record
 
-SITES = (*MODULES, "heads", *QKV, "neurons")
+SITES = (*MODULES, *OTHER_TERMS, "heads", *QKV, "neurons")
 JOB_BYTES = 2**26
 
 
@@ -40,9 +41,11 @@ class Activations(Measurement):
 
     def __init__(self, model: Model, site: str, layers: Any, run: str) -> None:
         require_choice("The site", site, SITES)
-        chosen = range(model.layers) if layers is None else listed(layers) or [layers]
+        term, everywhere = site if site in (*MODULES, *OTHER_TERMS) else "hidden", range(model.layers)
+        chosen = (model.layers_with(term, everywhere) or everywhere) if layers is None else listed(layers) or [layers]
         for layer in chosen:
             require_count(f"A layer of {model.name}", layer, model.layers - 1, least=0)
+            require_term(model, term, [layer])
         self.site, self.layers, self.run = site, sorted(set(map(int, chosen))), run
         self._is_by_head = site in ("heads", *QKV)
 

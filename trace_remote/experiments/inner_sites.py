@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from trace_remote.errors import TraceError
+from trace_remote.experiments.block_terms import require_standard
 
 if TYPE_CHECKING:
     from trace_remote.models.model import Model
 
 
 def require_attention(model: Model, heads: bool) -> None:
+    require_standard(model, "Heads and edges")
     if not model.heads or (heads and not all(model.layout["attn_projection"])):
         raise TraceError(
             f"Some layers of {model.name} have no ordinary attention, so its heads and edges can't be told apart: "
@@ -36,7 +38,7 @@ def require_qkv(model: Model) -> None:
     if (found := model.call(find_qkv, model.layout, candidates)) is None:
         raise TraceError(
             f"The queries, keys and values of {model.name} can't be told apart by head, as when they come from one "
-            "compressed vector: patch the heads' outputs."
+            "compressed vector or a sandbox runs a sharded model: patch the heads' outputs."
         )
     model.layout["qkv"] = found
 
@@ -62,6 +64,7 @@ def head_width(model: Model, layer: int) -> int:
 
 
 def neuron_count(model: Model, layer: int) -> int:
+    require_standard(model, "Neurons")
     if (path := model.layout["mlp_projection"][layer]) is None:
         raise TraceError(
             f"The MLP in layer {layer} of {model.name} has no single set of neurons, as in a mixture of experts: use "

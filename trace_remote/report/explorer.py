@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from trace_remote.analysis.blocks import with_own_modules
 from trace_remote.analysis.coverage import coverage
 from trace_remote.analysis.intervals import each_model
 from trace_remote.analysis.measure import is_measured, measure_of
@@ -25,6 +26,7 @@ MISSING = -32_768
 def explorer_data(restoration: xr.Dataset) -> dict[str, Any]:
     models, measure = [], measure_of(restoration)
     for results in each_model(restoration):
+        results = with_own_modules(results)
         results, layers = results.isel(prompt=is_measured(results).values), int(results.n_layers)
         sizes = (results.n_tokens.values * layers * results.sizes["module"]).cumsum()
         count = min(MOST_FACTS, max(1, int((sizes <= MOST_VALUES / restoration.sizes["model"]).sum())))

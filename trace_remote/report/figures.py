@@ -7,6 +7,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from trace_remote.analysis.blocks import with_own_modules
 from trace_remote.analysis.coverage import coverage
 from trace_remote.analysis.inputs import Results, dataset_of
 from trace_remote.analysis.intervals import each_model
@@ -51,7 +52,7 @@ def fact_maps(restoration: Results, *, ax: Ax = None) -> Figure:
     facts = next(each_model(inputs.one_model(restoration)), None)
     if facts is None or facts.sizes["prompt"] > 1:
         raise TraceError("This shows one fact that the model was run on: choose it with .isel(prompt=...).")
-    fact = inputs.one_fact(facts)
+    fact = inputs.one_fact(with_own_modules(facts))
     measure, layers = measure_of(fact), int(fact.n_layers)
     effects = measure.effect(fact).assign_coords(coverage(fact, "window"))
     effects = effects.isel(layer=fact.layer.values < layers).dropna("position", how="all")
@@ -92,7 +93,7 @@ def restoration_maps(aie: Results, *, ax: Ax = None) -> Figure:
     Examples:
         >>> tr.report.restoration_maps(store).savefig("aie.pdf")
     """
-    aie = inputs.AIE.of_one(aie).dropna("role", how="all", subset=["aie"])
+    aie = inputs.AIE.of_one(aie).dropna("role", how="all", subset=["aie"]).dropna("module", how="all", subset=["aie"])
     measure, count = measure_of(aie), aie.sizes["module"]
     title = (
         f"{aie.model.item()}: average indirect effect of {measure.patching} a state{marks.corrupted_by(measure)}, "

@@ -13,7 +13,7 @@ DEFAULT_NOISE = "3 sigma of subjects 649773c4"
 """How a run records the noise that the bundled subjects set."""
 _RECORDS = (
     *("experiment", "revision", "weights", "tokenizer", "devices", "path", "versions", "server_versions", "sandboxed"),
-    *("noise_std", "rule", "pool", "rivals", "answer_tokens", "adapter", "controls"),
+    *("noise_std", "rule", "pool", "rivals", "answer_tokens", "adapter", "controls", "terms", "token_inputs"),
 )
 """What a run notes of its circumstances, or works out itself, and no option chooses."""
 _UNSAID: dict[str, Any] = {

@@ -15,6 +15,7 @@ from trace_remote.analysis.pairs import DEFAULT_SCORE, chosen_sites, pair_effect
 from trace_remote.report import inputs, marks
 from trace_remote.report.canvas import COLUMN, PAGE, TALLEST, Ax, canvas
 from trace_remote.report.heat_maps import NEGATIVE, POSITIVE, colour_bar, heat_map, mark_doubts
+from trace_remote.term_names import NAMES
 
 SCORE_NAMES = {
     "logit_difference": "logit difference",
@@ -22,7 +23,6 @@ SCORE_NAMES = {
     "log_probability": "log-probability",
     "kl_divergence": "KL divergence",
 }
-PANEL_NAMES = {"hidden": "Hidden state", "attn": "Attention", "mlp": "MLP"}
 PLURALS = {"output": "outputs", "query": "queries", "key": "keys", "value": "values"}
 RANKED = 10
 
@@ -123,6 +123,5 @@ def _maps(effects: xr.Dataset) -> dict[str, xr.Dataset]:
     dim = next((dim for dim in ("module", "part") if dim in effects.dims), None)
     maps = {name: effects.sel({dim: name}) for name in effects[dim].values} if dim else {"": effects}
     return {
-        PANEL_NAMES.get(name, PLURALS.get(name, name).capitalize()): own.transpose(..., "layer")
-        for name, own in maps.items()
+        NAMES.get(name, PLURALS.get(name, name).capitalize()): own.transpose(..., "layer") for name, own in maps.items()
     }

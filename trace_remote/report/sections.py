@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from trace_remote import analysis
+from trace_remote.analysis.blocks import set_apart, without_verdict
 from trace_remote.analysis.intervals import each_model
 from trace_remote.analysis.objects import THRESHOLD, K, NoCorpusError
 from trace_remote.analysis.restoration import WEAK_DROP
@@ -44,12 +45,17 @@ def sections(
     datasets, content["notes"] = _with_measurements(datasets)
     measures = content["measures"] = {name: analysis.measure_of(datasets[name]) for name in PATCHED if name in datasets}
     if "restoration" in datasets:
+        content["traces"] = explorer_data(datasets["restoration"])
+    usual, apart = set_apart(datasets)
+    datasets = dict(usual)
+    content["notes"] += map(without_verdict, apart)
+    content["other_blocks"] = [_other_blocks_section(single, gallery) for single in apart]
+    if "restoration" in datasets:
         aie = analysis.aie(datasets["restoration"])
         content["restoration"] = gallery.add_all(
             "restoration", figures.restoration_maps, comparison.restoration_grid, aie
         )
         peaks |= _restoration_peaks(aie)
-        content["traces"] = explorer_data(datasets["restoration"])
         content["gini"] = gallery.add("gini", figures.gini_bars(analysis.gini(aie)))
     if "severing" in datasets:
         severing, severed = datasets["severing"], analysis.severed_aie(datasets["severing"])
@@ -119,6 +125,12 @@ def _restoration_peaks(aie: xr.Dataset) -> dict[str, list[list[str]]]:
         for name, roles in chosen.items()
         if roles.size
     }
+
+
+def _other_blocks_section(restoration: xr.Dataset, gallery: Gallery) -> dict[str, Any]:
+    name, aie = restoration.model.item(), analysis.aie(restoration)
+    figure = gallery.add(f"restoration-{name}", figures.restoration_maps(aie))
+    return {"model": name, "figure": figure, "peaks": _restoration_peaks(aie)}
 
 
 def _heads_sections(experiment: str, dataset: xr.Dataset, gallery: Gallery) -> list[dict[str, Any]]:

@@ -29,6 +29,8 @@ _NAMES = {
     "tokenizer": "Checksum of the tokenizer",
     "bos": "Beginning-of-sequence token",
     "modules": "Names of the modules",
+    "terms": "Terms that the blocks add",
+    "token_inputs": "Each block gets its own input for each token",
     "chat": "Chat template",
     "lead_in": "Words of the model's own allowed before the object",
     "variant": "A state of the model that its settings don't show",
@@ -115,7 +117,7 @@ def setting_value(name: str, value: Any, layers: int) -> str:
     if name == "layers" and (value == "all" or isinstance(value, list)):
         return "all layers" if value == "all" else f"layer{'s' * (len(value) > 1)} {', '.join(map(str, value))}"
     if isinstance(value, list):
-        return ", ".join(setting_value(name, item, layers) for item in value)
+        return ", ".join(setting_value(name, item, layers) for item in value) or "none"
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{value:.4g}" if isinstance(value, float) else _VALUES.get(name, {}).get(str(value), str(value) or "none")

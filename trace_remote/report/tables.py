@@ -13,8 +13,8 @@ from trace_remote.errors import TraceError
 from trace_remote.layer_names import layers_named
 from trace_remote.report import inputs
 from trace_remote.report.marks import counted
+from trace_remote.term_names import NAMES
 
-NAMES = {"hidden": "Hidden state", "attn": "Attention", "mlp": "MLP"}
 SCORE_NAMES = {
     "S": "S, overall",
     "ES": "ES, efficacy",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import numpy as np
 import torch
 
-from trace_remote.engine.sites import cache_in, module_at
+from trace_remote.engine.sites import cache_in, module_at, tensor_of, with_tensor
 from trace_remote.engine.text.scoring import padded
 from trace_remote.engine.tracing import apply_changes, run_trace
 
@@ -63,8 +63,13 @@ def _sample_batch(model: Any, layout: Layout, samples: list[Sample], top_k: int)
 
 def _likeliest(model: Any, layout: Layout, top_k: int) -> tuple[torch.Tensor, torch.Tensor, Any]:
     apply_changes(model, layout)
-    head = module_at(model, layout["head"])
-    head.input = head.input[:, -1:]
+    if "embedding_scale" in layout:  # a sandbox can't take the input of a sharded head
+        block = module_at(model, layout["hidden"][-1])
+        states = block.output
+        block.output = with_tensor(states, tensor_of(states)[:, -1:])
+    else:
+        head = module_at(model, layout["head"])
+        head.input = head.input[:, -1:]
     output = model.output
     logits, tokens = output.logits[:, -1].topk(min(top_k, output.logits.shape[-1]))
     return logits.double().softmax(1).cpu(), tokens.cpu(), cache_in(output)

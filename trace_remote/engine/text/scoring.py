@@ -8,7 +8,7 @@ import torch
 
 from trace_remote.engine.patching.readout import read_out_in_batches
 from trace_remote.engine.portions import portions
-from trace_remote.engine.sites import module_at, tensor_of
+from trace_remote.engine.sites import module_at, state_of
 from trace_remote.engine.tracing import apply_changes, run_trace, skip_head
 
 if TYPE_CHECKING:
@@ -97,6 +97,6 @@ def _final_states(model: Any, layout: Layout, rows: list[tuple[Sequence[int], It
 
 def _states_at(model: Any, layout: Layout, reads: torch.Tensor) -> torch.Tensor:
     apply_changes(model, layout)
-    states = tensor_of(module_at(model, layout["hidden"][-1]).output)[reads[:, 0], reads[:, 1]]
+    states = state_of(module_at(model, layout["hidden"][-1]).output)[reads[:, 0], reads[:, 1]]
     skip_head(model, layout)
     return states

@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from trace_remote.data.fact import listed
-from trace_remote.engine.layout import MODULES, QKV
+from trace_remote.engine.layout import QKV
 from trace_remote.errors import TraceError
 from trace_remote.experiments.grids import Grid
 from trace_remote.experiments.inner_sites import require_attention, sharing_heads
@@ -97,11 +97,11 @@ class Blocks(Sweep):
         tokens = set(self._tokens(pair, encoding))
 
         def branch(module: str, position: int, layer: int) -> Branch | None:
-            return self._branch(module, layer, position) if position in tokens else None
+            is_site = position in tokens and model.layers_with(module, [layer])
+            return self._branch(module, layer, position) if is_site else None
 
-        return {
-            "patched": Grid(branch, module=MODULES, position=range(len(encoding.prompt)), layer=range(model.layers))
-        }
+        modules, positions = ("hidden", *model.terms), range(len(encoding.prompt))
+        return {"patched": Grid(branch, module=modules, position=positions, layer=range(model.layers))}
 
 
 @dataclass(kw_only=True)
