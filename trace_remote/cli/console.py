@@ -143,7 +143,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
         if err.is_terminal or was_finished:
             return
         if done == total:
-            say(f"  {name}: {done} {_UNITS.get(name, 'facts')} in {duration(pace.elapsed)}")
+            unit = "pairs" if name.startswith("pair_") else _UNITS.get(name, "facts")
+            say(f"  {name}: {done} {unit} in {duration(pace.elapsed)}")
         elif (left := pace.left(total)) is not None and time.monotonic() - logged > LOG_SECONDS:
             say(f"  {name}: {done}/{total}, {duration(left)} left")
             logged = time.monotonic()

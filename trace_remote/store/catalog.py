@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trace_remote.data.pair import Pair
 from trace_remote.errors import TraceError
 from trace_remote.store import files
 from trace_remote.store.choosing import NONE, choose, without_superseded
@@ -137,7 +136,7 @@ class Store(Mapping[str, "xr.Dataset"]):
             2
         """
         listed = list(facts) if isinstance(facts, Iterable) and not isinstance(facts, str) else [facts]
-        listed = [fact.id if isinstance(fact, Pair) else fact for fact in listed]
+        listed = [getattr(fact, "id", fact) if hasattr(fact, "foil") else fact for fact in listed]  # pairs go by id
         if not all(isinstance(fact, str) or hasattr(fact, "subject_span") for fact in listed):
             raise TraceError("Give facts, edit requests or their ids, as in store.only(tr.read_facts(FILE)).")
         ids, given = {fact for fact in listed if isinstance(fact, str)}, [f for f in listed if not isinstance(f, str)]
