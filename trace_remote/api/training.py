@@ -72,7 +72,7 @@ def train_editor(
         layers: The layers whose MLPs' output matrices it will change, from 0. By default the last three.
         size: The rank of MEND's layers, or the width of KnowledgeEditor's.
         batch: How many examples make a step.
-        rate: Adam's highest learning rate. By default 0.002 for MEND, and 0.001 for KnowledgeEditor.
+        rate: Adam's highest learning rate. By default 0.006 for MEND, and 0.001 for KnowledgeEditor.
         edit_weight: The weight of the new object's NLL in the loss, beside 1 for the drift of other text.
         tokens: How much text the model writes, for made-up edits and as the text that edits must leave alone.
         seed: The seed of the first weights and of the order of the examples.

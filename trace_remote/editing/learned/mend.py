@@ -53,7 +53,7 @@ class _Transform(nn.Module):
 
 
 class MendNetwork(Network):
-    rate = 2e-3
+    rate = 6e-3
 
     def __init__(self, design: Design) -> None:
         super().__init__(design)

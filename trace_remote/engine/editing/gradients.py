@@ -109,7 +109,7 @@ def try_updates(
         own = [trials[index] for index in batch]
         with torch.set_grad_enabled(with_gradients):
             found, right = _losses(model, layout, layers, leaves, own, memo)
-            total = found @ torch.tensor([trial["weight"] for trial in own])
+            total = (found * torch.tensor([trial["weight"] for trial in own])).sum()
         if with_gradients:
             for gradient, more in zip(gradients, torch.autograd.grad(total, flat, materialize_grads=True), strict=True):
                 gradient += more
