@@ -17,7 +17,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", nargs="?", default="openai-community/gpt2")
 parser.add_argument("count", nargs="?", type=int, default=50)
 parser.add_argument("requests", nargs="?", default="counterfact")
-parser.add_argument("--methods", nargs="+", default=["ft", "ft-l", "ke", "mend", "rome", "memit"])
+parser.add_argument("--methods", nargs="+", default=["ft", "ft-l", "ke", "mend", "rome", "memit", "default"])
 parser.add_argument("--steps", type=int, default=200, help="of training, for mend and ke")
 parser.add_argument("--train-on", metavar="FILE")
 parser.add_argument("--no-generate", dest="generate", action="store_false", help="leave out fluency, which is slow")
@@ -38,7 +38,12 @@ def trained(method):
     return tr.load_editor(file)
 
 
-editors = {name: tr.Editor(trained(name) if name in ("mend", "ke") else name, check=False) for name in args.methods}
+def method_of(name):
+    variants = {"rome": tr.Rome(key="prompt"), "default": tr.Rome()}  # as its authors ran it, and ours
+    return trained(name) if name in ("mend", "ke") else variants.get(name, name)
+
+
+editors = {name: tr.Editor(method_of(name), check=False) for name in args.methods}
 options = {"generate": args.generate, "store": args.store, "progress": True}
 results = tr.join_models([tr.evaluate(model, requests, method=editor, **options) for editor in editors.values()])
 scores = tr.analysis.edit_scores(results)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -53,8 +54,9 @@ class Plan:
         require_count("The seed", self.seed, 2**32 - 1, least=0)
 
     def share_done(self, steps: int, seconds: float) -> float:
-        by_steps = 0 if self.steps is None else steps / self.steps if self.steps else 1
-        return max(by_steps, 0 if self.minutes is None else seconds / 60 / self.minutes)
+        if self.steps == 0:
+            return 1
+        return max(steps / (self.steps or math.inf), seconds / 60 / (self.minutes or math.inf))
 
 
 @dataclass
@@ -149,7 +151,7 @@ class Trainer:
             "exact_reworded": 100 * fmean(found["are_right"][:count]),
             "drift": drift,
         }
-        if not record.steps and not torch.tensor(scores["loss"]).isfinite():
+        if not record.steps and not math.isfinite(scores["loss"]):
             raise TraceError(f"{self._model.name} overflowed on the first examples: use bfloat16 or float32.")
         if not record.steps or scores["loss"] < min(earlier["loss"] for earlier in record.validation):
             self._best = {name: tensor.clone() for name, tensor in self._network.state_dict().items()}
