@@ -1,6 +1,6 @@
 """Train MEND and KnowledgeEditor, and score them on CounterFact records that they never saw.
 
-python benchmarks/trained_editors.py [MODEL] [-n 100] [--steps 150 | --minutes 20] [--data counterfact own] [--check]
+python benchmarks/trained_editors.py [MODEL] [-n 100] [--steps 80 0 | --minutes 20] [--data counterfact own] [--check]
 
 Every eighth record is for the test. The others are for training and validation, but for those that share a subject with
 a test record. `--steps 0` scores the untrained editors. The store keeps the editors and the scores, so a stopped run
@@ -24,7 +24,7 @@ def main():
     parser.add_argument("--methods", nargs="+", default=["mend", "ke"])
     parser.add_argument("--data", nargs="+", choices=["counterfact", "own"], default=["counterfact"])
     length = parser.add_mutually_exclusive_group()
-    length.add_argument("--steps", type=int, nargs="+", default=[150, 0])
+    length.add_argument("--steps", type=int, nargs="+", default=[80, 0])
     length.add_argument("--minutes", type=float, nargs="+")
     parser.add_argument("--check", action="store_true", help="with repairs and refusals, and not the first try")
     parser.add_argument("--store", type=Path, default=Path("store/trained-editors"))
