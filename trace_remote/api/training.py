@@ -118,7 +118,9 @@ def _design(model: Model, method: str, layers: int | Iterable[int] | None, size:
             "trained for it: edit with another method, and module='attn'."
         )
     given = editable[-BLOCKS:] if layers is None else list(layers) if isinstance(layers, Iterable) else [layers]
-    for layer in given or [None]:
+    if not given:
+        raise TraceError("There are no layers to edit: name some, or leave layers out for the last three.")
+    for layer in given:
         require_choice("A layer to edit", layer, editable)
     chosen, matrices = sorted({int(layer) for layer in given}), model.projections()
     shapes = [list(matrix_shape(matrices[projection_path(model.layout, (layer, "mlp"))])) for layer in chosen]

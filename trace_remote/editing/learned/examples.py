@@ -62,7 +62,8 @@ class Examples:
             kept = (prompt, answer[:1])
         else:
             kept = self._unrelated(random)
-        return Example(*(continuation(self.model, own, request.object) for own in (request.prompt, wording)), kept)
+        edit, reworded = (continuation(self.model, own, request.object) for own in (request.prompt, wording))
+        return Example(edit, reworded, kept)
 
     def _made_up(self, random: Random) -> Example:
         for _ in range(TRIES):
