@@ -172,7 +172,8 @@ def test_editing_recipes(tiny_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("trace_remote.editing.tuning.read_edits", lambda name: tr.read_edits(name)[:1])
     for recipe, words in {"editors": "+ ft-l", "edit_layers": "AIE"}.items():
-        monkeypatch.setattr(sys, "argv", [recipe, str(tiny_folder), "2"])
+        more = ["builtin", "--steps", "1", "--no-generate"] * (recipe == "editors")
+        monkeypatch.setattr(sys, "argv", [recipe, str(tiny_folder), "2", *more])
         runpy.run_path(RECIPES / f"{recipe}.py", run_name="__main__")
         assert words in capsys.readouterr().out
     assert len(list(Path("store").glob("edit*.png"))) == 2

@@ -14,6 +14,7 @@ from .api.experiments import patch as patch
 from .api.experiments import restore as restore
 from .api.experiments import run as run
 from .api.experiments import sever as sever
+from .api.generation import generate as generate
 from .api.known import KnownFacts as KnownFacts
 from .api.known import known as known
 from .api.known_to_all import known_to_all as known_to_all
@@ -25,6 +26,7 @@ from .api.study import Study as Study
 from .api.study import study as study
 from .api.trace import Trace as Trace
 from .api.trace import trace as trace
+from .api.training import train_editor as train_editor
 from .backends.ndif.server import Server as Server
 from .data.corpus.sources import Corpus as Corpus
 from .data.corpus.sources import read_corpus as read_corpus
@@ -39,6 +41,8 @@ from .editing.context import EditContext as EditContext
 from .editing.edit import Edit as Edit
 from .editing.edit import load_edit as load_edit
 from .editing.editor import Editor as Editor
+from .editing.learned.trained import TrainedEditor as TrainedEditor
+from .editing.learned.trained import load_editor as load_editor
 from .editing.methods import BoundedFineTuning as BoundedFineTuning
 from .editing.methods import FineTuning as FineTuning
 from .editing.methods import Memit as Memit

@@ -7,7 +7,9 @@ import math
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from trace_remote.cli.ask_options import add_ask_options
 from trace_remote.cli.editor_options import add_editor_options
+from trace_remote.cli.training_options import add_training_options
 
 
 class _Parser(argparse.ArgumentParser):
@@ -148,7 +150,7 @@ def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.Argument
         "--method",
         default="rome",
         help="the editing method: rome (the default), memit, ft (fine-tuning) or ft-l (fine-tuning with bounded "
-        "weights)",
+        "weights); or the file of an editor from train-editor",
     )
     edit.add_argument("-n", type=_count, help="edit only the first N requests of the file (default: all)")
     edit.add_argument(
@@ -289,6 +291,8 @@ def build_parser() -> argparse.ArgumentParser:
     export = command("export", "write stored results as one CSV file or one netCDF file")
     edit = command("edit", "change facts in a model, check the edit, and save it as a small file")
     evaluate = command("evaluate", "score a model, an edit or an editing method with CounterFact's measures")
+    ask = command("ask", "let a model continue prompts, before and after an edit")
+    train = command("train-editor", "train MEND or KnowledgeEditor for a model, and save it as a file")
     consistency = command("consistency", "see whether a model gives the same answer to every wording of a fact")
     check = command("check", "show a model's layout and a study's cost, without downloading its weights")
 
@@ -311,11 +315,14 @@ def build_parser() -> argparse.ArgumentParser:
             help="also use facts whose object stands in the prompt, where the model can copy it",
         )
         run.add_argument("--keep-unknown", action="store_true", help="use every fact, known to the model or not")
-    for single in (trace, edit, evaluate, consistency):
+    for single in (trace, edit, evaluate, consistency, ask, train):
         single.add_argument("model", metavar="MODEL", help="a model's name on the Hugging Face Hub, or its folder")
     for reading in (*runs, evaluate, consistency):
         _reading_options(reading, "the facts to use (default: builtin)", "builtin")
     _editing_commands(edit, evaluate)
+    add_ask_options(ask, _count)
+    add_training_options(train, _count, _positive)
+    _reading_options(train, "train on the edit requests in this file (default: on text that the model writes)")
     for scoring in (evaluate, consistency):
         scoring.add_argument("-n", type=_count, default=100, help="use the first N facts of the file (default: 100)")
     export.add_argument("file", metavar="FILE", help="the file to write; its name must end in .csv or .nc")
@@ -430,7 +437,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
     for noisy in (study, trace, restore, sever, heads):
         _noise_options(noisy)
-    for loading in (*runs, trace, edit, evaluate, consistency, check):
+    for loading in (*runs, trace, edit, evaluate, consistency, ask, train, check):
         _model_options(loading)
         if loading is not check:
             _use_options(loading)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import trace_remote as tr
-from trace_remote.cli import console, editing, inputs, views
+from trace_remote.cli import ask, console, editing, inputs, training, views
 from trace_remote.writing import require_writable
 
 KEEPING = ("keep_copies", "keep_unknown")
@@ -243,5 +243,7 @@ BY_NAME = {
     "check": check,
     "edit": editing.edit,
     "evaluate": editing.evaluate,
+    "ask": ask.ask,
+    "train-editor": training.train_editor,
     "consistency": editing.consistency,
 }

@@ -25,7 +25,7 @@ from rich.text import Span, Text
 
 LOG_SECONDS = 30
 """How often progress is written where bars can't be redrawn, as in a log file."""
-_UNITS = {"sweep": "trials", "writing text": "samples"}
+_UNITS = {"sweep": "trials", "training": "steps", "writing text": "samples"}
 
 # All control characters but the tab and the line break; those that reorder or split a line; halves of surrogate pairs.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

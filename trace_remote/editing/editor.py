@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from trace_remote.data.corpus.sources import read_corpus
 from trace_remote.editing.attempt import Attempt
+from trace_remote.editing.learned.trained import method_named
 from trace_remote.editing.methods import METHODS, Method
 from trace_remote.editing.methods.method import require_amounts
 from trace_remote.editing.statistics import MOST_TOKENS, Statistics
@@ -58,6 +59,7 @@ class Editor:
 
     def __post_init__(self) -> None:
         plain_numbers(self)
+        object.__setattr__(self, "method", method_named(self.method))
         if isinstance(self.method, type):
             raise TraceError(f"The method is a class: write {self.method.__name__}(), with any options inside.")
         if not isinstance(self.method, Method):

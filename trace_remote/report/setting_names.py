@@ -59,6 +59,7 @@ _NAMES = {
     "keep_unknown": "Facts kept that the model does not know",
     "generate": "Text generated, to score fluency",
     "method": "Editing method",
+    "editor": "Checksum of the trained editor",
     "module": "Module edited",
     "edited_layers": "Layers edited",
     "statistics": "Text for the key statistics",
