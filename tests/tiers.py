@@ -16,7 +16,7 @@ SLOW_TEXT = re.compile(r"(openai-community|distilbert|HuggingFaceTB|EleutherAI)/
 LONG = re.compile(
     r"""gpt2-medium] | SmolLM2-135M-Instruct-sandboxed] | made_more_gently\[(surname|numbered)]
     | test_(restarting_the_api|a_killed_client|the_built_wheel|two_processes_share|editing_recipes|damage_stops)
-    | pairs_on_ndif_equal_local_ones\[sandboxed] | test_tensor_parallel
+    | pairs_on_ndif_equal_local_ones\[sandboxed]
     | test_a_trusted_ndif_server_gives_the_same_editor | test_ndif_writes_the_same_text
     | test_a_subject_of_one_token_at_position_0""",
     re.VERBOSE,
