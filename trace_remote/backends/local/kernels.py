@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trace_remote.backends.local.attachment import Attachment
 from trace_remote.backends.local.cpu.products import FasterProducts, faster_products, is_cpu_float, repack
+from trace_remote.backends.local.cpu.widening import widened
 from trace_remote.engine.matrices import is_transposed
 
 REPACKED_BYTES = 512 * 2**20
@@ -36,14 +37,14 @@ class Kernels:
     """The faster kernels of one model, for as long as it stays as it is."""
 
     def __init__(self, attachment: Attachment) -> None:
-        """PyTorch's own, until `speed_up`."""
+        """Until `speed_up`, only those of `widening.py`, without which even verifying a model is slow."""
         self._attachment = attachment
         self._products: FasterProducts | None = None
         self._forwards: dict[nn.Module, Callable] = {}
 
     def speed_up(self, hf: nn.Module, sites: Collection[str]) -> None:
         """`sites` are the modules that traces intervene on, which must keep the `forward` that nnsight gave them."""
-        if os.environ.get("TRACE_REMOTE_KERNELS") == "stock":
+        if _is_stock():
             return
         for path, module in hf.named_modules():
             if path not in sites and not is_hooked(module) and (forward := _fused(module)):
@@ -86,8 +87,14 @@ class Kernels:
             )
             if self._products is not None:
                 stack.enter_context(self._products)
+            if not _is_stock():
+                stack.enter_context(widened(self._attachment.envoy._module))
             stack.enter_context(self._attachment.attached(self._forwards))
             yield
+
+
+def _is_stock() -> bool:
+    return os.environ.get("TRACE_REMOTE_KERNELS") == "stock"
 
 
 def is_hooked(module: nn.Module) -> bool:
