@@ -32,6 +32,7 @@ from common import (
 )
 
 import trace_remote as tr
+from trace_remote.backends.budget import server_gpu_bytes
 from trace_remote.editing.texts import prefixes
 from trace_remote.engine.changes import product
 from trace_remote.engine.matrix_rate import matrix_rate
@@ -68,11 +69,11 @@ def peak():
 
 
 @contextmanager
-def small_card():
-    """With no more memory than a 24 GB card has."""
+def small_card(size=CARD_BYTES - CONTEXT_BYTES):
+    """With no more memory than that; by default, than a 24 GB card has."""
     release()
     if DEVICE == "cuda":
-        torch.cuda.set_per_process_memory_fraction(min(1, (CARD_BYTES - CONTEXT_BYTES) / torch.cuda.mem_get_info()[1]))
+        torch.cuda.set_per_process_memory_fraction(min(1, size / torch.cuda.mem_get_info()[1]))
     yield
     if DEVICE == "cuda":
         torch.cuda.set_per_process_memory_fraction(1.0)
@@ -156,6 +157,15 @@ def measure_editing(hf):
     print(f"  the checked edits were {', '.join(results['ours, with the checks'])}")
 
 
+def measure_allowance(hf):
+    """An edit in the memory that NDIF allows. More tokens or more layers to sweep would take longer, and no more."""
+    model, weights = tr.load(hf, tokenizer=text_tokenizer(hf.config.vocab_size)), hf.get_memory_footprint()
+    options = {"method": "rome", "layer": model.layers // 4, "tokens": 4000}
+    with small_card(allowed := weights + server_gpu_bytes(weights)):
+        took, verdict = seconds(checked_edit, model, tr.read_edits("builtin")[:1], **options)
+        print(f"  rome in NDIF's {allowed / 1e9:.1f} GB: {took:.0f} s, {verdict}; peak {peak()}")
+
+
 def measure_4bit(shape, count, cells):
     with tempfile.TemporaryDirectory() as folder:
         random_model(shape, torch.bfloat16, DEVICE).save_pretrained(folder, max_shard_size="4GB")
@@ -174,6 +184,7 @@ def measure(shape, count, cells, rate):
     if shape in EDITED:
         with tempfile.TemporaryDirectory() as os.environ["TRACE_REMOTE_CACHE"]:
             measure_editing(hf)
+            measure_allowance(hf)
 
 
 def main():

@@ -12,6 +12,13 @@ if TYPE_CHECKING:
 
 CPU_WORKING_BYTES = 2**30
 """On a CPU more memory buys no speed."""
+MOST_SERVER_BYTES = 2**32
+"""A large model's allowance is shared out over its GPUs, and each pass has to fit in one."""
+
+
+def server_gpu_bytes(weight_bytes: float) -> float:
+    """What a job may take on NDIF, which by default allows a model 15% of its weights' size and 500 MiB."""
+    return min(0.15 * weight_bytes + 500 * 2**20, MOST_SERVER_BYTES)
 
 
 def free_gpu_bytes(gpu: torch.device) -> float:

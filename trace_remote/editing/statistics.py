@@ -20,6 +20,7 @@ from trace_remote.editing.texts import model_cache, own_text
 from trace_remote.engine.changes import Site, projection_path
 from trace_remote.engine.editing.keys import second_moments
 from trace_remote.engine.matrices import matrix_shape
+from trace_remote.engine.portions import portions
 from trace_remote.errors import TraceError
 from trace_remote.ids import content_id
 from trace_remote.progress import Progress, no_progress
@@ -34,6 +35,8 @@ log = logging.getLogger(__name__)
 TOKENS_PER_DIMENSION = 8
 MOST_TOKENS = 20_000_000
 PARAGRAPH_TOKENS = 128
+MOST_HELD_BYTES = 2**32
+"""Of moments that have yet to be saved. A sweep of a 7B model needs several times as much, in jobs of this size."""
 RIDGE = 0.05
 """Added to C's diagonal, as a share of its median. A few huge keys at position 0 would mislead the mean."""
 
@@ -82,16 +85,24 @@ class Statistics:
         return model_cache(self._model) / f"keys-{self.name}-{site[1]}-{site[0]}.safetensors"
 
     def prepare(self, sites: Iterable[Site]) -> None:
-        """Measure, in one pass, those that the cache lacks."""
+        """Measure those that the cache lacks, as many in one pass as memory allows."""
         if missing := sorted({site for site in sites if not self._file(site).exists()}):
             log.info("Collecting key statistics from %s tokens; they are cached.", f"{self._tokens:,}")
-            with self._model.changed(None):
-                moments = self._model.compute(second_moments, self._texts, missing)
-            for site, moment in zip(missing, moments, strict=True):
-                if not moment.diagonal().isfinite().all():  # no other entry is larger
-                    raise TraceError(f"{self._model.name} overflowed in its keys: use bfloat16 or float32.")
-                with replacing(self._file(site)) as scratch:
-                    scratch.write_bytes(safetensors.torch.save({"moment": moment}))
+            sizes = [4 * matrix_shape(self._matrix(site))[1] ** 2 for site in missing]
+            for portion in portions(sizes, MOST_HELD_BYTES):
+                self._measure(missing[portion])
+
+    def _matrix(self, site: Site) -> torch.nn.Module:
+        return self._model.projections()[projection_path(self._model.layout, site)]
+
+    def _measure(self, sites: list[Site]) -> None:
+        with self._model.changed(None):
+            moments = self._model.compute(second_moments, self._texts, sites)
+        for site, moment in zip(sites, moments, strict=True):
+            if not moment.diagonal().isfinite().all():  # no other entry is larger
+                raise TraceError(f"{self._model.name} overflowed in its keys: use bfloat16 or float32.")
+            with replacing(self._file(site)) as scratch:
+                scratch.write_bytes(safetensors.torch.save({"moment": moment}))
 
     def moment(self, site: Site) -> torch.Tensor:
         """(in, in)"""
@@ -115,7 +126,7 @@ class Statistics:
 
     def _factor(self, site: Site, guard: float) -> torch.Tensor:
         matrix, moment = projection_path(self._model.layout, site), self.moment(site)
-        device = _solving_device(self._model.projections()[matrix], 2 * moment.nbytes)
+        device = _solving_device(self._matrix(site), 2 * moment.nbytes)
         moment = moment.to(device).double()
         if guard:
             moment.add_(self.factual.moment(site).to(device), alpha=guard)

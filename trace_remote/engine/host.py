@@ -1,4 +1,4 @@
-"""What a job can learn about the server that it runs on."""
+"""What a job can learn about the server that it runs on, and what it turns off there."""
 
 from __future__ import annotations
 
@@ -27,6 +27,12 @@ def with_host(model: Any, embedding: str, function: Callable[..., Any], *args: A
         "rate": matrix_rate(str(state.device), str(state.dtype).removeprefix("torch."), gpu_size=4096),
     }
     return host, function(model, *args)
+
+
+def without_autocast(model: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """A GPU server runs each job under autocast, which would round key statistics and edits to half precision."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        return function(model, *args)
 
 
 def nothing(model: Any) -> None:

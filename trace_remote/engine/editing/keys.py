@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from trace_remote.engine.layout import Layout
     from trace_remote.engine.patching.cases import Budget
 
-STRIPS = 4
+STRIPS = 8
 
 
 class Reading(TypedDict):
