@@ -12,8 +12,10 @@ import baselines
 import numpy as np
 import scale
 import xarray as xr
-from common import seconds
+from common import oracle_fact, rome_method, seconds
 from inputs import COUNTERFACT, NOISE
+from torch.nn import Module
+from variants import VARIANTS
 
 import trace_remote as tr
 
@@ -35,6 +37,8 @@ class Row:
     peer: Callable | None = None
     warm: Callable = lambda model: None
     """Prepares a model for the call, and is not timed."""
+    hf: Module | None = None
+    """The baseline's model, if it is not the usual one."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,20 @@ def restoration(inputs, tokens):
         remote=tokens == 5,
         peer=partial(baselines.causal_tracer, inputs, fact),
     )
+
+
+def variant(inputs, name):
+    """Its baseline runs on the same weights, in the same precision."""
+    (fact,), model = inputs.facts(1, 5), VARIANTS[name](inputs)
+    restore = partial(tr.restore, model, fact, window=10, noise=NOISE)
+
+    def baseline(result):
+        took, cells, expected = rome_method(oracle_fact(model.root, model.tokenizer, fact, NOISE), inputs.cells)
+        tolerance = 0.05 if "16" in name else 1e-4
+        np.testing.assert_allclose(result.p_restored.values[0, 0][cells], expected, 0, tolerance)
+        return took
+
+    return Row(lambda _: restore(), baseline, warm=lambda _: restore(positions="subject_last"), hf=model.root)
 
 
 def experiment(inputs, function, cells, command, count, tokens):
@@ -148,6 +166,8 @@ def rows_with_a_model(inputs):
     for tokens in (5, 10, 20, 150):
         size = size_of(1, tokens) + f", at {len(LONG_SAMPLE)} of them" * (tokens == 150)
         yield "Restoration", size, partial(restoration, inputs, tokens)
+    for name in VARIANTS:
+        yield f"Paths: {name}", size_of(1, 5), partial(variant, inputs, name)
     for feature, function, cells, command, many in (
         ("Choosing facts", tr.known, 1, "", (100, 1000)),
         ("Severing", tr.sever, 5 * layers - 1, "sever", (5,)),

@@ -1,7 +1,8 @@
-"""Time every feature in float32 on the CPU: through the API, the command and NDIF, beside a baseline and the floor.
+"""Time every feature on the CPU: through the API, the command and NDIF, beside a baseline and the floor.
 
     python benchmarks/run.py                                      # gpt2; about 20 minutes on 2 cores
     python benchmarks/run.py HuggingFaceTB/SmolLM2-135M-Instruct --only restoration --doors api --seed 3
+    python benchmarks/run.py --only paths --doors api             # other precisions, offloading, adapters, experts
 
 NDIF is the server of `make ndif-up`. The editing rows read ../shared/data/counterfact.json. The column for
 causal-tracer needs `pip install --no-deps causal-tracer==1.1.0`. docs/benchmarks.md explains the columns.
@@ -29,6 +30,7 @@ from rows import all_rows
 import trace_remote as tr
 from trace_remote.backends.local.cpu import products
 from trace_remote.backends.local.cpu.allocator import Heap
+from trace_remote.backends.local.cpu.widening import widened
 from trace_remote.engine.matrix_rate import matrix_rate
 
 DOORS = ("api", "command", "ndif")
@@ -83,7 +85,8 @@ def through_api(row, inputs, rate):
     with ordinary_pages():
         others = {"Plain": row.baseline and row.baseline(result), "causal-tracer": row.peer and row.peer()}
     if row.baseline and count.flops:
-        with Heap().retained(), our_kernels(inputs.stock):
+        hf = row.hf or inputs.stock
+        with Heap().retained(), our_kernels(hf), widened(hf):
             others["Same kernels"] = row.baseline(result)
     return cells | {name: f"{shown(other)}, {other / took:.1f}x" for name, other in others.items() if other}
 
