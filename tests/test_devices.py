@@ -44,8 +44,17 @@ EXPERIMENTS = {
     "patch": lambda model: tr.patch(model, FACTS, PATCHES, noise=NOISE),
     "swap": lambda model: tr.sever(model, POOL[:4], corruption=tr.Swap(POOL), score=tr.LogitDifference(POOL)),
     "log_probability": lambda model: tr.sever(model, FACTS, noise=NOISE, score=tr.LogProbability()),
+    "pairs": lambda model: tr.patch_pairs(model, pairs(model), sites=["blocks", "heads"], parts=["output", "key"]),
+    "paths_to_logits": lambda model: tr.patch_paths(model, pairs(model)),
+    "paths_to_heads": lambda model: tr.patch_paths(model, pairs(model), to=["2.1"], part="value"),
+    "screen": lambda model: tr.screen(model, pairs(model), top=3),
+    "activations": lambda model: tr.activations(model, FACTS, "heads").to_dataset(name="heads"),
     "evaluate": lambda model: tr.evaluate(model, REQUESTS, generate=False),
 }
+
+
+def pairs(model):
+    return tr.pairs_from_facts(model, POOL[:8], pool=POOL)[:2]
 
 
 def load(hf, **options):
