@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +115,20 @@ def measure_tracing(hf, count, cells, rate):
     print(f"  a fact's severing: {severing / len(facts):.3f} s; its knockout: {knockout / len(facts):.3f} s")
 
 
+def measure_pairs(hf):
+    """On 8 pairs of 14 tokens that differ at the tenth."""
+    model = tr.load(hf, tokenizer=word_tokenizer())
+    texts = [fact.prompt.split() for fact in word_facts(8, 14)]
+    pairs = [tr.Pair(" ".join(text), " ".join([*text[:9], "w1", *text[10:]]), "w2", "w3") for text in texts]
+    sweeps = {
+        "blocks": partial(tr.patch_pairs, sites="blocks"),
+        "heads": partial(tr.patch_pairs, sites="heads"),
+        "paths to the logits": tr.patch_paths,
+        "the screen of heads": tr.screen,
+    }
+    print("  8 pairs:", "; ".join(f"{name} {seconds(sweep, model, pairs)[0]:.1f} s" for name, sweep in sweeps.items()))
+
+
 def checked_edit(model, requests, **options):
     """How it ended. Random weights may well fail the checks, after all the tries that those allow."""
     with suppress(tr.RefusedEditError):
@@ -141,11 +156,12 @@ def measure_editing(hf):
         theirs = edit_oracle.Request(model.tokenizer, request, prefixes(model))
         return edit_oracle.rome(hf, projection, theirs, inverse, method.clamp, "prompt").cpu()
 
+    default = {"layer": method.layer, "strength": tr.Rome().strengths[0]}
     timed = {
         "ROME's method": authors,
         "ours, as published": lambda request: tr.edit(model, request, method=method, check=False),
         "ours, the fitted key": lambda request: tr.edit(model, request, method=method, key="fitted", check=False),
-        "ours, with the checks": lambda request: checked_edit(model, request, method=method, key="fitted"),
+        "ours, the default with its checks": lambda request: checked_edit(model, request, **default),
     }
     results = {}
     for name, edit in timed.items():
@@ -154,7 +170,7 @@ def measure_editing(hf):
     pairs = zip(results["ROME's method"], results["ours, as published"], strict=True)
     cosines = [torch.cosine_similarity(a.flatten(), product(*b.changes.values()).flatten(), 0) for a, b in pairs]
     print(f"  cosine of our changes with theirs: {min(cosines):.3f} at least")
-    print(f"  the checked edits were {', '.join(results['ours, with the checks'])}")
+    print(f"  the checked edits were {', '.join(results['ours, the default with its checks'])}")
 
 
 def measure_allowance(hf):
@@ -181,6 +197,7 @@ def measure(shape, count, cells, rate):
     release()
     hf = random_model(shape, torch.bfloat16, DEVICE)
     measure_tracing(hf, count, cells, rate)
+    measure_pairs(hf)
     if shape in EDITED:
         with tempfile.TemporaryDirectory() as os.environ["TRACE_REMOTE_CACHE"]:
             measure_editing(hf)

@@ -17,8 +17,11 @@ def loaded(inputs, **options):
 
 
 def offloaded(inputs):
-    """With half of its weights on the disk."""
-    return loaded(inputs, device_map="auto", max_memory={"cpu": inputs.stock.get_memory_footprint() // 2})
+    """With every second block on the disk."""
+    blocks = inputs.model.layout["hidden"]
+    others = {name.rpartition(".")[0] for name, _ in inputs.stock.named_parameters(remove_duplicate=False)}
+    places = {name: "cpu" for name in others if not name.startswith(tuple(f"{block}." for block in blocks))}
+    return loaded(inputs, device_map=places | dict.fromkeys(blocks, "disk") | dict.fromkeys(blocks[::2], "cpu"))
 
 
 def adapted(inputs):

@@ -119,6 +119,8 @@ def test_generation(name, on_both):
     samples = [{"start": list(range(5, 8 + seed)), "length": 16, "seed": [seed]} for seed in range(3)]
     found, expected = on_both(families.build(name), lambda model: model.compute(sample_texts, samples, 5))
     assert found == expected
+    found, expected = on_both(families.build(name), lambda model: tr.generate(model, FACTS, tokens=6))
+    assert found == expected
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
@@ -134,12 +136,28 @@ def test_rome_in_every_family(name, on_both, monkeypatch):
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 @pytest.mark.parametrize(
     "method",
-    [tr.Rome(key="mean"), tr.Rome(key="prompt"), tr.Memit(guard_from=1, guard_full=3), "ft", "ft-l"],
-    ids=["rome-mean", "rome-prompt", "memit", "ft", "ft-l"],
+    [*(tr.Rome(key=key) for key in ("fitted", "mean", "prompt")), tr.Memit(guard_from=1, guard_full=3), "ft", "ft-l"],
+    ids=["rome-fitted", "rome-mean", "rome-prompt", "memit", "ft", "ft-l"],
 )
 def test_every_editor(name, method, on_both):
     hf = families.build(name, num_hidden_layers=7)
     assert_same_edit(*on_both(hf, lambda model: tr.edit(model, REQUESTS, method=method, **QUICK)))
+
+
+@pytest.mark.parametrize("method", ["memit", "alphaedit"])
+def test_batches_in_sequence(method, on_both):
+    hf = families.build("llama", num_hidden_layers=7)
+    assert_same_edit(*on_both(hf, lambda model: tr.edit(model, REQUESTS, method=method, batch=1, **QUICK)))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("method", ["mend", "ke"])
+def test_trained_editors(name, method, on_both):
+    def edit(model):
+        editor = tr.train_editor(model, method, steps=2, size=8, batch=2, tokens=400, layers=[1, 2])
+        return tr.edit(model, REQUESTS[0], method=editor, check=False)
+
+    assert_same_edit(*on_both(families.build(name), edit))
 
 
 def test_the_sweep_and_the_checks(on_both, monkeypatch):
