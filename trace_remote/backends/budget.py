@@ -39,7 +39,8 @@ def fit_budget(
     # A block holds some forty states' worth of values for each token; a base run keeps three for each layer,
     # and `run_job` allows for the rest.
     block = free_bytes * 0.4 / (40 * state)
-    base = min(block, free_bytes * 0.25 / (3 * len(layout["hidden"]) * state))
+    # An edit's backward pass takes over four times the base runs' share, which only a CPU's soft limit forgives.
+    base = min(block, free_bytes * (0.16 if large_passes else 0.25) / (3 * len(layout["hidden"]) * state))
     head = free_bytes * 0.15 / (6 * layout["vocabulary"])
     if large_passes:
         most_recorded, most, most_scored = 131072, 131072, 8192
