@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from trace_remote.data.corpus.sources import read_corpus
 from trace_remote.editing.attempt import Attempt
+from trace_remote.editing.learned.trained import method_named
 from trace_remote.editing.methods import METHODS, Method
 from trace_remote.editing.methods.method import require_amounts
 from trace_remote.editing.statistics import MOST_TOKENS, Statistics
 from trace_remote.editing.tuning import tuned
 from trace_remote.errors import TraceError
+from trace_remote.experiments.block_terms import require_standard
 from trace_remote.progress import Progress, no_progress
 from trace_remote.validation import plain_numbers, require_choice, require_count
 
@@ -58,6 +60,7 @@ class Editor:
 
     def __post_init__(self) -> None:
         plain_numbers(self)
+        object.__setattr__(self, "method", method_named(self.method))
         if isinstance(self.method, type):
             raise TraceError(f"The method is a class: write {self.method.__name__}(), with any options inside.")
         if not isinstance(self.method, Method):
@@ -163,6 +166,7 @@ class Editor:
 
 
 def _require_editable(model: Model) -> None:
+    require_standard(model, "Edits")
     if not model.has_gradients:
         raise TraceError(
             "This NDIF server runs jobs in a sandbox, which has no gradients: compute the edit locally or on a "
