@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import nnsight
+import torch
 from nnsight.schema.request import RequestModel
 from nnsight.tracing.backend import Backend
 
-from trace_remote.backends.budget import CPU_WORKING_BYTES, fit_budget
+from trace_remote.backends.budget import CPU_WORKING_BYTES, fit_budget, server_gpu_bytes
 from trace_remote.backends.jobs import batches
 from trace_remote.backends.ndif.failures import Retries, cause_of, kind_of, remedy_for
 from trace_remote.backends.ndif.queue import Job, Jobs
 from trace_remote.backends.ndif.server import SPLIT_BY_LAYER, Deployment, Server
 from trace_remote.engine.changes import Changes
-from trace_remote.engine.host import nothing, with_host
+from trace_remote.engine.host import nothing, with_host, without_autocast
 from trace_remote.engine.layout import Structure
 from trace_remote.engine.patching.branches import Answer, Case
 from trace_remote.engine.patching.cases import Budget, run_job
@@ -35,8 +36,6 @@ JOB_SECONDS = 300.0
 IN_FLIGHT = 3
 MOST_CASES = 2000
 MOST_HALVINGS = 12
-GPU_WORKING_BYTES = 2**32
-"""A shared server allows a model little beyond its weights."""
 
 Piece = tuple[str, int, int]
 """A case's label, and a range of its branches: all of them, unless one fact alone is too much for a job."""
@@ -224,14 +223,15 @@ class RemoteModel(Model):
 
     def _setting(self) -> tuple[Any, Budget]:
         on_gpu = self._host["device"] != "cpu"
-        free = GPU_WORKING_BYTES if on_gpu else CPU_WORKING_BYTES
+        weight_bytes = self.hf.num_parameters() * getattr(torch, self.layout["dtype"]).itemsize
+        free = server_gpu_bytes(weight_bytes) if on_gpu else CPU_WORKING_BYTES
         budget = fit_budget(self.layout, free, on_gpu, self._halvings, self._host["sandboxed"])
         return self.layout | {"changes": self._changes}, budget
 
     def _payload(self, function: Callable[..., Any], *args: Any) -> bytes:
         model, payload = self._envoy, _Payload()
         with model.session(backend=payload):
-            result = nnsight.save([function(model, *args)])  # noqa: F841 (it comes back under this name)
+            result = nnsight.save([without_autocast(model, function, *args)])  # noqa: F841 (it comes back so named)
         return payload.bytes
 
     def _jobs(self, journal: Path | None) -> Jobs:
