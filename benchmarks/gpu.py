@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ from common import (
 )
 
 import trace_remote as tr
+from trace_remote.backends.budget import server_gpu_bytes
 from trace_remote.editing.texts import prefixes
 from trace_remote.engine.changes import product
 from trace_remote.engine.matrix_rate import matrix_rate
@@ -68,11 +70,11 @@ def peak():
 
 
 @contextmanager
-def small_card():
-    """With no more memory than a 24 GB card has."""
+def small_card(size=CARD_BYTES - CONTEXT_BYTES):
+    """With no more memory than that; by default, than a 24 GB card has."""
     release()
     if DEVICE == "cuda":
-        torch.cuda.set_per_process_memory_fraction(min(1, (CARD_BYTES - CONTEXT_BYTES) / torch.cuda.mem_get_info()[1]))
+        torch.cuda.set_per_process_memory_fraction(min(1, size / torch.cuda.mem_get_info()[1]))
     yield
     if DEVICE == "cuda":
         torch.cuda.set_per_process_memory_fraction(1.0)
@@ -113,6 +115,20 @@ def measure_tracing(hf, count, cells, rate):
     print(f"  a fact's severing: {severing / len(facts):.3f} s; its knockout: {knockout / len(facts):.3f} s")
 
 
+def measure_pairs(hf):
+    """On 8 pairs of 14 tokens that differ at the tenth."""
+    model = tr.load(hf, tokenizer=word_tokenizer())
+    texts = [fact.prompt.split() for fact in word_facts(8, 14)]
+    pairs = [tr.Pair(" ".join(text), " ".join([*text[:9], "w1", *text[10:]]), "w2", "w3") for text in texts]
+    sweeps = {
+        "blocks": partial(tr.patch_pairs, sites="blocks"),
+        "heads": partial(tr.patch_pairs, sites="heads"),
+        "paths to the logits": tr.patch_paths,
+        "the screen of heads": tr.screen,
+    }
+    print("  8 pairs:", "; ".join(f"{name} {seconds(sweep, model, pairs)[0]:.1f} s" for name, sweep in sweeps.items()))
+
+
 def checked_edit(model, requests, **options):
     """How it ended. Random weights may well fail the checks, after all the tries that those allow."""
     with suppress(tr.RefusedEditError):
@@ -140,11 +156,12 @@ def measure_editing(hf):
         theirs = edit_oracle.Request(model.tokenizer, request, prefixes(model))
         return edit_oracle.rome(hf, projection, theirs, inverse, method.clamp, "prompt").cpu()
 
+    default = {"layer": method.layer, "strength": tr.Rome().strengths[0]}
     timed = {
         "ROME's method": authors,
         "ours, as published": lambda request: tr.edit(model, request, method=method, check=False),
         "ours, the fitted key": lambda request: tr.edit(model, request, method=method, key="fitted", check=False),
-        "ours, with the checks": lambda request: checked_edit(model, request, method=method, key="fitted"),
+        "ours, the default with its checks": lambda request: checked_edit(model, request, **default),
     }
     results = {}
     for name, edit in timed.items():
@@ -153,7 +170,16 @@ def measure_editing(hf):
     pairs = zip(results["ROME's method"], results["ours, as published"], strict=True)
     cosines = [torch.cosine_similarity(a.flatten(), product(*b.changes.values()).flatten(), 0) for a, b in pairs]
     print(f"  cosine of our changes with theirs: {min(cosines):.3f} at least")
-    print(f"  the checked edits were {', '.join(results['ours, with the checks'])}")
+    print(f"  the checked edits were {', '.join(results['ours, the default with its checks'])}")
+
+
+def measure_allowance(hf):
+    """An edit in the memory that NDIF allows. More tokens or more layers to sweep would take longer, and no more."""
+    model, weights = tr.load(hf, tokenizer=text_tokenizer(hf.config.vocab_size)), hf.get_memory_footprint()
+    options = {"method": "rome", "layer": model.layers // 4, "tokens": 4000}
+    with small_card(allowed := weights + server_gpu_bytes(weights)):
+        took, verdict = seconds(checked_edit, model, tr.read_edits("builtin")[:1], **options)
+        print(f"  rome in NDIF's {allowed / 1e9:.1f} GB: {took:.0f} s, {verdict}; peak {peak()}")
 
 
 def measure_4bit(shape, count, cells):
@@ -171,9 +197,11 @@ def measure(shape, count, cells, rate):
     release()
     hf = random_model(shape, torch.bfloat16, DEVICE)
     measure_tracing(hf, count, cells, rate)
+    measure_pairs(hf)
     if shape in EDITED:
         with tempfile.TemporaryDirectory() as os.environ["TRACE_REMOTE_CACHE"]:
             measure_editing(hf)
+            measure_allowance(hf)
 
 
 def main():
