@@ -106,5 +106,4 @@ def _expected_logit(logits: torch.Tensor, references: torch.Tensor, reference: t
     """(token, 1): each token's mean logit under its reference's distribution, plus that distribution's entropy."""
     log_p = references.float().log_softmax(1)
     p = log_p.exp()
-    with torch.autocast(logits.device.type, enabled=False):  # a server's would round the product
-        return (logits @ p.T - (p * log_p).sum(1)).gather(1, reference[:, None])
+    return (logits @ p.T - (p * log_p).sum(1)).gather(1, reference[:, None])
