@@ -15,8 +15,23 @@ from trace_remote.analysis.intervals import along, by_model, summarise
 from trace_remote.data.corpus.sources import read_corpus
 
 IDF_PARAGRAPHS = 20_000
-SCORES = ("S", "ES", "EM", "PS", "PM", "NS", "NM", "GE", "RS", "exact", "exact_paraphrase")
-_BOUNDS = dict.fromkeys(SCORES, (0.0, 100.0)) | dict.fromkeys(("EM", "PM", "NM"), (-100, 100)) | {"GE": (0, np.inf)}
+_SHARES = {
+    "accuracy": "accuracy_rewrite",
+    **{name: name for name in ("accuracy_paraphrase", "accuracy_neighbour")},
+    "agreement": "agreement_neighbour",
+}
+"""Scores that are means of a stored variable, by that variable."""
+_DIVERGENCES = {"NKL": "kl_neighbour", "NKL_plus": "kl_plus"}
+SCORES = (
+    *("S", "ES", "EM", "PS", "PM", "NS", "NM", "GE", "RS", "exact", "exact_paraphrase", "NS_plus", "NM_plus"),
+    *_DIVERGENCES,
+    *_SHARES,
+)
+_BOUNDS = (
+    dict.fromkeys(SCORES, (0.0, 100.0))
+    | dict.fromkeys(("EM", "PM", "NM", "NM_plus"), (-100, 100))
+    | dict.fromkeys(("GE", *_DIVERGENCES), (0, np.inf))
+)
 
 
 def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
@@ -48,7 +63,7 @@ def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
     references = None if corpus is None else _References(corpus, set(evaluation.object.values.ravel()))
 
     def scores(results: xr.Dataset) -> xr.Dataset:
-        results = results.drop_vars(["metadata", "n_layers"]).compute()
+        results = _with_every_variable(results.drop_vars(["metadata", "n_layers"]).compute())
         values = _request_scores(results, _asked(results, scored.sel(prompt=results.prompt.values)), references)
         overflowed, values = values.overflowed, values.drop_vars("overflowed")
         counts = values.count("prompt")
@@ -68,6 +83,14 @@ def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
     return by_model(scores, evaluation)
 
 
+def _with_every_variable(results: xr.Dataset) -> xr.Dataset:
+    """An evaluation from release 0.3.0 or earlier has only CounterFact's measurements. It gets NaN for the others."""
+    blank = xr.full_like(results.refused, np.nan, dtype=float)
+    names = (*_SHARES.values(), *_DIVERGENCES.values(), "accuracy_plus")
+    missing = dict.fromkeys(names, blank) | {"nll_plus": np.nan * results.nll_neighbour}
+    return results.assign({name: values for name, values in missing.items() if name not in results})
+
+
 def _asked(results: xr.Dataset, scored: xr.Dataset) -> dict[str, xr.DataArray]:
     """Which prompts each request has. A NaN can't tell: it is both the padding, and what an overflow leaves."""
     neighbours = scored.nll_neighbour | (
@@ -80,6 +103,7 @@ def _asked(results: xr.Dataset, scored: xr.Dataset) -> dict[str, xr.DataArray]:
         "rewrite": results.exact_rewrite.notnull(),
         "paraphrase": results.exact_paraphrase.notnull(),
         "neighbour": neighbours,
+        "plus": results.accuracy_plus.notnull().broadcast_like(neighbours),
     }
 
 
@@ -87,18 +111,32 @@ def _request_scores(results: xr.Dataset, asked: dict[str, xr.DataArray], referen
     """One model's scores for each request, and whether it `overflowed`. NaN is a score that a request can't have."""
     made, overflowed = results.refused == 0, xr.zeros_like(results.refused, dtype=bool)
     scores = {}
-    for letter, prompts, sign in (("E", "rewrite", 1), ("P", "paraphrase", 1), ("N", "neighbour", -1)):
+    sound = {}
+    for pattern, prompts, sign in (
+        ("E{}", "rewrite", 1),
+        ("P{}", "paraphrase", 1),
+        ("N{}", "neighbour", -1),
+        ("N{}_plus", "plus", -1),
+    ):
         new, old = (results[f"nll_{prompts}"].sel(target=target, drop=True).astype(float) for target in ("new", "old"))
         within = [dim for dim in new.dims if dim != "prompt"]
         has_rival = asked[prompts] & ((results.old != "") | (sign < 0))
         is_broken = (asked[prompts] & new.isnull()) | (has_rival & old.isnull())
         overflowed |= is_broken.any(within)
         wins = (sign * old > sign * new) & (made | (sign < 0))
-        scores[f"{letter}S"] = wins.where(has_rival).mean(within)
-        scores[f"{letter}M"] = (sign * (np.exp(-new) - np.exp(-old))).fillna(0).where(has_rival).mean(within)
+        scores[pattern.format("S")] = wins.where(has_rival).mean(within)
+        scores[pattern.format("M")] = (sign * (np.exp(-new) - np.exp(-old))).fillna(0).where(has_rival).mean(within)
+        sound[prompts] = ~is_broken & (made | (sign < 0))
         if sign > 0:
             exact = results[f"exact_{prompts}"].where(~is_broken, 0).mean(within) * made
             scores["exact" if prompts == "rewrite" else f"exact_{prompts}"] = exact
+    for name, variable in _SHARES.items():
+        shares = results[variable] * sound[variable.partition("_")[2]]
+        scores[name] = shares.mean([dim for dim in shares.dims if dim != "prompt"])
+    divergences = {
+        name: results[variable].mean([dim for dim in results[variable].dims if dim != "prompt"]).astype(float)
+        for name, variable in _DIVERGENCES.items()
+    }
     texts = [[text for text in row if text] for row in results.generated.transpose("prompt", ...).values]
     fluency = [np.mean([_fluency(text) for text in row]) if row else np.nan for row in texts]
     likeness = [
@@ -108,7 +146,7 @@ def _request_scores(results: xr.Dataset, asked: dict[str, xr.DataArray], referen
     is_sound = results.nll_rewrite.sel(target="new", drop=True).notnull()
     for name, values in (("GE", fluency), ("RS", likeness)):
         scores[name] = made.copy(data=np.array(values, dtype=float)) * is_sound
-    return (100 * xr.Dataset(scores).astype(float)).assign(overflowed=overflowed)
+    return (100 * xr.Dataset(scores).astype(float)).assign(**divergences, overflowed=overflowed)
 
 
 def _fluency(text: str) -> float:

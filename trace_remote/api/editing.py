@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _NO_REQUESTS = "There are no edit requests: give an EditRequest or a list of them, as read_edits returns."
-_OTHER_OPTIONS = {"edit": ["progress"], "evaluate": ["generate", "store", "edit", "batch", "progress"]}
+_OTHER_OPTIONS = {"edit": ["progress"], "evaluate": ["generate", "plus", "store", "edit", "batch", "progress"]}
 
 
 def _editor(function: str, method: str | Method | Editor, options: dict[str, Any]) -> Editor:
@@ -121,6 +121,7 @@ def evaluate(
     requests: EditRequest | Iterable[EditRequest],
     *,
     generate: bool = True,
+    plus: bool = True,
     store: StorePath = None,
     edit: Edit | None = None,
     method: str | Method | Editor | None = None,
@@ -134,6 +135,7 @@ def evaluate(
         model: The model, from `load`. It is scored as it is, with any edits that are applied.
         requests: An `EditRequest`, a list of them, or anything that `read_edits` reads.
         generate: Whether to sample text too, for the scores of fluency and consistency. That takes most of the time.
+        plus: Whether to ask each neighbour behind the edited sentence too, for the scores of CounterFact+.
         store: A folder in which to keep the results, so that a second call computes only what is missing.
         edit: An edit to score as well, or the path of its file.
         method: A method to score as well, in any form that `edit` takes. Each request is edited in, scored and undone
@@ -161,7 +163,7 @@ def evaluate(
         raise TraceError("Give an edit or a method, not both. To edit on top of an edit, apply it first.")
     if store is not None:
         require_writable(Path(store).expanduser() / Evaluation.name)
-    plain = after = Evaluation(bool(generate))
+    plain = after = Evaluation(generate, plus)
     with model.steady():
         if method is not None:
             listed = list(by_id.values())
@@ -171,7 +173,7 @@ def evaluate(
             require_encodable(model, listed)
             attempt = editor.on(model, progress)
             after = EditorEvaluation(
-                plain.generate, label=editor.label, attempt=attempt, batches=batches, progress=progress
+                generate, plus, label=editor.label, attempt=attempt, batches=batches, progress=progress
             )
         with edit.applied(model) if edit else nullcontext():
             datasets = [results(model, after, store, by_id, progress)]

@@ -37,14 +37,18 @@ class Evaluation(Measurement):
         "nll_rewrite": ("target",),
         "nll_paraphrase": ("paraphrase", "target"),
         "nll_neighbour": ("neighbour", "target"),
-        "exact_paraphrase": ("paraphrase",),
+        "nll_plus": ("neighbour", "target"),
+        **dict.fromkeys(("exact_paraphrase", "accuracy_paraphrase"), ("paraphrase",)),
+        **dict.fromkeys(("accuracy_neighbour", "agreement_neighbour", "kl_neighbour"), ("neighbour",)),
+        **dict.fromkeys(("accuracy_plus", "kl_plus"), ("neighbour",)),
         "generated": ("generation",),
     }
 
     generate: bool = True
+    plus: bool = True
 
     def settings(self) -> dict[str, Any]:
-        return {"generate": self.generate}
+        return {"generate": self.generate, "plus": self.plus}
 
     def labels(self) -> dict[str, list[str]]:
         return {"target": ["new", "old"]}
@@ -72,7 +76,7 @@ class Evaluation(Measurement):
         for start in range(0, len(requests), step):
             group = requests[start : start + step]
             with model.changed(outcome.changes):
-                records = score_requests(model, group)
+                records = score_requests(model, group, plus=self.plus, compare=True)
                 texts = _generations(model, group) if self.generate else [[]] * len(group)
             if not outcome.changes:
                 require_finite(model, group, records)
@@ -107,7 +111,7 @@ class EditorEvaluation(Evaluation):
 
     def settings(self) -> dict[str, Any]:
         batches = {"batches": self._batches_id} if len(self.batches[0]) > 1 else {}
-        return {"generate": self.generate, **self.attempt.settings(), **batches}
+        return {**super().settings(), **self.attempt.settings(), **batches}
 
     def records(
         self, model: Model, facts: dict[str, Any], prepared: dict[str, Any], journal: Path | None

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trace_remote.engine.text.divergence import divergences
 from trace_remote.engine.text.scoring import Continuation
+from trace_remote.engine.text.stems import score_sharing_stems
 from trace_remote.errors import TraceError
 from trace_remote.experiments.answers import continuation, replies
 
@@ -16,20 +19,37 @@ if TYPE_CHECKING:
     from trace_remote.models.model import Model
     from trace_remote.store.schema import Record
 
+type Pair = tuple[str, str]
+"""A prompt and an answer."""
 
-def questions(request: EditRequest) -> list[tuple[str, str]]:
+
+def questions(request: EditRequest) -> list[Pair]:
     """Its prompt, paraphrases and neighbours, each with the answer that the new object competes with."""
-    return [*((prompt, request.old) for prompt in (request.prompt, *request.paraphrases)), *request.neighbours]
+    return [*((prompt, request.old) for prompt in _wordings(request)), *request.neighbours]
 
 
-def continuations(model: Model, requests: Sequence[EditRequest]) -> dict[tuple[str, str], Continuation]:
-    return {
+def _wordings(request: EditRequest) -> list[str]:
+    return [request.prompt, *request.paraphrases]
+
+
+def behind_the_edit(request: EditRequest) -> list[Pair]:
+    """Its neighbours as CounterFact+ asks them: each behind the edited sentence."""
+    return [(f"{request.text}. {prompt}", answer) for prompt, answer in request.neighbours]
+
+
+def continuations(model: Model, requests: Sequence[EditRequest], plus: bool = False) -> dict[Pair, Continuation]:
+    texts = {
         (prompt, answer): continuation(model, prompt, answer)
         for request in requests
         for prompt, old in questions(request)
         for answer in (request.object, old)
         if answer
     }
+    for request in requests if plus else ():
+        for prompt, old in behind_the_edit(request):
+            with suppress(TraceError):  # the two together are too long, or hold two turns of a chat
+                texts |= {(prompt, answer): continuation(model, prompt, answer) for answer in (request.object, old)}
+    return texts
 
 
 def require_encodable(model: Model, requests: Iterable[EditRequest]) -> None:
@@ -38,43 +58,82 @@ def require_encodable(model: Model, requests: Iterable[EditRequest]) -> None:
         continuations(model, [request])
 
 
-def score_requests(model: Model, requests: Sequence[EditRequest]) -> list[Record]:
-    """For each request: mean per-token NLLs of [new, old], and whether greedy decoding gives the new object."""
-    texts = continuations(model, requests)
-    exacting = {(prompt, request.object) for request in requests for prompt in (request.prompt, *request.paraphrases)}
-    found = replies(model, list(texts.values()), [pair in exacting for pair in texts])
-    scores = dict(zip(texts, found, strict=True))
+class _Scores:
+    """What a model makes of pairs under teacher forcing. A pair that it was not given has NaN for everything."""
+
+    def __init__(self, model: Model, texts: dict[Pair, Continuation], kept: Iterable[Pair] = ()) -> None:
+        index = {pair: at for at, pair in enumerate(texts)}
+        scored, self.states = model.compute(score_sharing_stems, list(texts.values()), [index[pair] for pair in kept])
+        self.likeliest = {pair: likeliest for pair, (_, likeliest) in zip(texts, scored, strict=True)}
+        self._nll = {pair: -np.mean(log_p) for pair, (log_p, _) in zip(texts, scored, strict=True)}
+        self.accuracy = self.matching({pair: answer for pair, (_, answer) in texts.items()})
+
+    def nll(self, asked: Sequence[Pair], new: str) -> np.ndarray:
+        """(pair, 2): the mean over the tokens of the new object, and of the pair's own answer."""
+        columns = [_column(self._nll, pairs) for pairs in ([(prompt, new) for prompt, _ in asked], asked)]
+        return np.stack(columns, 1)
+
+    def matching(self, tokens: dict[Pair, list[int]]) -> dict[Pair, float]:
+        """For each pair, the share of these tokens that are the likeliest in their places."""
+        return {pair: float(np.mean(np.equal(self.likeliest[pair], own))) for pair, own in tokens.items()}
+
+
+def _column(values: dict[Pair, Any], pairs: Sequence[Pair]) -> np.ndarray:
+    """It has one NaN at least, since a file can't hold an empty dimension."""
+    return np.array([values.get(pair, np.nan) for pair in pairs] or [np.nan], dtype=np.float32)
+
+
+def score_requests(
+    model: Model, requests: Sequence[EditRequest], *, plus: bool = False, compare: bool = False
+) -> list[Record]:
+    """For each request: NLLs of [new, old], shares of right tokens, and whether greedy decoding gives the new object.
+
+    `plus` adds the neighbours behind the edited sentence, and `compare` how far they are from the unedited model's.
+    """
+    texts = continuations(model, requests, plus)
+    near = {pair for request in requests for pair in (*request.neighbours, *behind_the_edit(request))}
+    compared = {pair: text for pair, text in texts.items() if compare and pair in near}
+    scores = _Scores(model, texts, compared)
+    agreement, divergence = _against_unedited(model, compared, scores)
+    aims = [[(prompt, request.object) for prompt in _wordings(request)] for request in requests]
+    # Only where all the tokens are right does it matter whether the word ends there.
+    right = {pair: texts[pair] for aimed in aims for pair in aimed if scores.accuracy[pair] == 1}
+    ended = dict(zip(right, replies(model, list(right.values())), strict=True))
+    exact = {pair: pair in ended and ended[pair].is_answer for aimed in aims for pair in aimed}
     records = []
-    for request in requests:
+    for request, (own, *reworded) in zip(requests, aims, strict=True):
         asked = questions(request)
-        nll = np.array(
-            [
-                [-np.mean(scores[prompt, answer].log_p) if answer else np.nan for answer in (request.object, old)]
-                for prompt, old in asked
-            ],
-            dtype=np.float32,
-        )
-        aimed = [(prompt, request.object) for prompt, _ in asked[: 1 + len(request.paraphrases)]]
-        exact = np.array([scores[pair].is_answer for pair in aimed], dtype=np.float32)
-        records.append(
-            {
-                "nll_rewrite": nll[0],
-                "nll_paraphrase": _at_least_one(nll[1 : len(aimed)]),
-                "nll_neighbour": _at_least_one(nll[len(aimed) :]),
-                "exact_rewrite": exact[0],
-                "exact_paraphrase": _at_least_one(exact[1:]),
-                "greedy": scores[aimed[0]].text.strip(),
-            }
-        )
+        greedy = ended[own].text if own in ended else model.tokens.greedy_text(texts[own][1], scores.likeliest[own])
+        record = {
+            "nll_rewrite": scores.nll(asked[:1], request.object)[0],
+            "nll_paraphrase": scores.nll(asked[1 : 1 + len(reworded)], request.object),
+            "exact_rewrite": np.float32(exact[own]),
+            "exact_paraphrase": _column(exact, reworded),
+            "accuracy_rewrite": np.float32(scores.accuracy[own]),
+            "accuracy_paraphrase": _column(scores.accuracy, reworded),
+            "greedy": greedy.strip(),
+        }
+        for name, pairs in (("neighbour", request.neighbours), ("plus", behind_the_edit(request))):
+            record[f"nll_{name}"] = scores.nll(pairs, request.object)
+            record[f"accuracy_{name}"] = _column(scores.accuracy, pairs)
+            record[f"kl_{name}"] = _column(divergence, pairs)
+        records.append(record | {"agreement_neighbour": _column(agreement, request.neighbours)})
     return records
+
+
+def _against_unedited(
+    model: Model, texts: dict[Pair, Continuation], scores: _Scores
+) -> tuple[dict[Pair, float], dict[Pair, float]]:
+    """For each pair: the share of its likeliest tokens that are as before, and the next token's KL divergence."""
+    if not texts or not model.edits:
+        return dict.fromkeys(texts, 1.0), dict.fromkeys(texts, 0.0)
+    with model.changed(None):
+        before = _Scores(model, texts, texts)
+        moved = model.compute(divergences, before.states, scores.states)
+    return scores.matching(before.likeliest), dict(zip(texts, moved, strict=True))
 
 
 def require_finite(model: Model, requests: Sequence[EditRequest], records: Sequence[Record]) -> None:
     for request, record in zip(requests, records, strict=True):
         if np.isnan(record["nll_rewrite"][0]):
             raise TraceError(f"{model.name} overflowed on {request.prompt!r}: use bfloat16 or float32.")
-
-
-def _at_least_one(values: np.ndarray) -> np.ndarray:
-    """A file can't hold an empty dimension."""
-    return values if len(values) else np.full((1, *values.shape[1:]), np.nan, dtype=values.dtype)
