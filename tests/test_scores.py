@@ -89,7 +89,8 @@ def test_counterfact_plus_and_the_shares_of_tokens_follow_their_definitions(tiny
         return {
             "NS": 100 * (lead > 0),
             "NM": 100 * lead,
-            "NKL": torch.distributions.kl_divergence(
+            "NKL": 100
+            * torch.distributions.kl_divergence(
                 *(torch.distributions.Categorical(logits=log_p[0]) for log_p in (before, after))
             ),
             "accuracy": 100 * np.mean(after.argmax(1).numpy() == own),
@@ -110,5 +111,5 @@ def test_counterfact_plus_and_the_shares_of_tokens_follow_their_definitions(tiny
             mean = np.mean([np.mean([float(each[theirs]) for each in own]) for own in found])
             assert float(scores[ours][1]) == pytest.approx(mean, rel=1e-3, abs=1e-5), ours
             assert scores[f"{ours}_low"][1] <= scores[ours][1] <= scores[f"{ours}_high"][1]
-    assert scores.NKL[1] > 0.01 and scores.accuracy[1] > 50 and scores.agreement[1] < 100
+    assert scores.NKL[1] > 1 and scores.accuracy[1] > 50 and scores.agreement[1] < 100
     assert (scores.NKL[0], scores.NKL_plus[0], scores.agreement[0]) == (0, 0, 100)

@@ -1,45 +1,47 @@
-"""CounterFact's scores, from the dataset of an evaluation."""
+"""The scores of edits, from the dataset of an evaluation."""
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from trace_remote.analysis import margins
+from trace_remote.analysis.edited_text import References, fluency, is_same_answer
 from trace_remote.analysis.inputs import Results, dataset_of
 from trace_remote.analysis.intervals import along, by_model, summarise
-from trace_remote.data.corpus.sources import read_corpus
 
-IDF_PARAGRAPHS = 20_000
 _SHARES = {
     "accuracy": "accuracy_rewrite",
-    **{name: name for name in ("accuracy_paraphrase", "accuracy_neighbour")},
+    "accuracy_paraphrase": "accuracy_paraphrase",
+    "accuracy_neighbour": "accuracy_neighbour",
     "agreement": "agreement_neighbour",
+    "portability": "accuracy_portability",
 }
-"""Scores that are means of a stored variable, by that variable."""
+"""Scores that are shares of tokens, each with its stored variable."""
 _DIVERGENCES = {"NKL": "kl_neighbour", "NKL_plus": "kl_plus"}
+_PREFERENCES = {"rewrite": "E{}", "paraphrase": "P{}", "neighbour": "N{}", "plus": "N{}_plus"}
+"""For each kind of prompt, the name of its scores S and M."""
 SCORES = (
     *("S", "ES", "EM", "PS", "PM", "NS", "NM", "GE", "RS", "exact", "exact_paraphrase", "NS_plus", "NM_plus"),
-    *_DIVERGENCES,
-    *_SHARES,
+    *(*_DIVERGENCES, *_SHARES, "multi_hop", "free", "free_paraphrase"),
 )
-_BOUNDS = (
-    dict.fromkeys(SCORES, (0.0, 100.0))
-    | dict.fromkeys(("EM", "PM", "NM", "NM_plus"), (-100, 100))
-    | dict.fromkeys(("GE", *_DIVERGENCES), (0, np.inf))
-)
+_BOUNDS = dict.fromkeys(("EM", "PM", "NM", "NM_plus"), (-100, 100)) | dict.fromkeys(("GE", *_DIVERGENCES), (0, np.inf))
 
 
 def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
-    """CounterFact's scores of edits: S, ES, EM, PS, PM, NS, NM, GE and RS.
+    """The scores of edits, as the manual's page on evaluation defines them.
 
-    `exact` and `exact_paraphrase` are the shares of prompts on which greedy decoding gives the new object. A request
-    whose edit was refused is a miss in those two and in ES and PS. A prompt on which the model overflowed is a miss in
-    every score. GE and RS need generated text.
+    - CounterFact's: `S`, `ES`, `EM`, `PS`, `PM`, `NS`, `NM`, `GE` and `RS`.
+    - Those of CounterFact+: `NS_plus`, `NM_plus`, `NKL` and `NKL_plus`.
+    - zsRE's shares of tokens: `accuracy`, `accuracy_paraphrase`, `accuracy_neighbour` and `agreement`.
+    - By greedy decoding: `exact` and `exact_paraphrase`; and by free generation, `free` and `free_paraphrase`.
+    - Of an edit's consequences: `multi_hop` and `portability`. If the portability questions have kinds, there is also
+      `portability_by_kind`, over the dimension `kind`.
+
+    A request whose edit was refused is a miss wherever an answer should have changed. A prompt on which the model
+    overflowed is a miss too. A score is NaN if no request has what it needs.
 
     Args:
         evaluation: What `tr.evaluate` returns, or a store that holds it.
@@ -47,8 +49,8 @@ def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
 
     Returns:
         A dataset by model, with each score times 100. Each has a 95% interval, such as `ES_low` to `ES_high`, and a
-        count of the requests that have what the score needs, such as `ES_n`. There are also `n_requests`, `n_refused`,
-        `n_overflowed` and `worst_damage`.
+        count of the requests that have what the score needs, such as `ES_n`; `multi_hop_n` counts cases. There are
+        also `n_requests`, `n_refused`, `n_overflowed` and `worst_damage`.
 
     Examples:
         >>> unedited = tr.evaluate(model, tr.read_edits("builtin")[:2], generate=False)
@@ -60,20 +62,28 @@ def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
     scored = evaluation[["nll_rewrite", "nll_neighbour"]].reset_coords(drop=True).notnull().any("target").compute()
     scored = scored.any("model") if "model" in scored.dims else scored
     scored = scored if "prompt" in scored.dims else scored.expand_dims(prompt=[evaluation.prompt.item()])
-    references = None if corpus is None else _References(corpus, set(evaluation.object.values.ravel()))
+    references = None if corpus is None else References(corpus, set(evaluation.object.values.ravel()))
+    named = evaluation.portability_kind.values.flat if "portability_kind" in evaluation else ()
+    kinds = sorted({kind for kind in named if kind and isinstance(kind, str)})
 
     def scores(results: xr.Dataset) -> xr.Dataset:
         results = _with_every_variable(results.drop_vars(["metadata", "n_layers"]).compute())
-        values = _request_scores(results, _asked(results, scored.sel(prompt=results.prompt.values)), references)
-        overflowed, values = values.overflowed, values.drop_vars("overflowed")
+        asked = _asked(results, scored.sel(prompt=results.prompt.values))
+        shares, overflowed = _forced_scores(results, asked)
+        is_made = (results.refused == 0) & _is_sound(results)
+        shares |= _written_scores(results, asked, references) | {"multi_hop": _by_case(results, is_made)}
+        if kinds:
+            is_of_kind = results.portability_kind == xr.DataArray(np.array(kinds, dtype=object), {"kind": kinds})
+            shares["portability_by_kind"] = results.accuracy_portability.where(is_of_kind).mean("question") * is_made
+        values = 100 * xr.Dataset(shares).astype(float)
         counts = values.count("prompt")
         counts["S"] = counts[["ES", "PS", "NS"]].to_dataarray().min()
         found: dict[str, xr.DataArray] = {}
-        for name in SCORES:
+        for name in (*SCORES, *["portability_by_kind"] * bool(kinds)):
             if name == "S":
                 score = along("prompt", name, margins.harmonic_mean, values.ES, values.PS, values.NS)
             else:
-                score = summarise(values[name], name, bounds=_BOUNDS[name], is_score=True)
+                score = summarise(values[name], name, bounds=_BOUNDS.get(name, (0.0, 100.0)), is_score=True)
             found |= {name: score[name], f"{name}_low": score.low, f"{name}_high": score.high}
             found[f"{name}_n"] = counts[name]
         found |= {"n_refused": results.refused.sum(), "n_overflowed": overflowed.sum()}
@@ -84,11 +94,19 @@ def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
 
 
 def _with_every_variable(results: xr.Dataset) -> xr.Dataset:
-    """An evaluation from release 0.3.0 or earlier has only CounterFact's measurements. It gets NaN for the others."""
-    blank = xr.full_like(results.refused, np.nan, dtype=float)
-    names = (*_SHARES.values(), *_DIVERGENCES.values(), "accuracy_plus")
-    missing = dict.fromkeys(names, blank) | {"nll_plus": np.nan * results.nll_neighbour}
-    return results.assign({name: values for name, values in missing.items() if name not in results})
+    """An evaluation from release 0.3.0 has only CounterFact's measurements. It gets NaN for the others."""
+    names = (*_SHARES.values(), *_DIVERGENCES.values(), "accuracy_plus", "exact_multi_hop", "case", "free_rewrite")
+    blanks = dict.fromkeys(names, np.nan * results.refused)
+    blanks |= {"nll_plus": np.nan * results.nll_neighbour, "free_paraphrase": np.nan * results.exact_paraphrase}
+    return results.assign({name: values for name, values in blanks.items() if name not in results})
+
+
+def _by_request(values: xr.DataArray) -> xr.DataArray:
+    return values.mean([dim for dim in values.dims if dim != "prompt"])
+
+
+def _is_sound(results: xr.Dataset) -> xr.DataArray:
+    return results.nll_rewrite.sel(target="new", drop=True).notnull()
 
 
 def _asked(results: xr.Dataset, scored: xr.Dataset) -> dict[str, xr.DataArray]:
@@ -107,75 +125,50 @@ def _asked(results: xr.Dataset, scored: xr.Dataset) -> dict[str, xr.DataArray]:
     }
 
 
-def _request_scores(results: xr.Dataset, asked: dict[str, xr.DataArray], references: _References | None) -> xr.Dataset:
-    """One model's scores for each request, and whether it `overflowed`. NaN is a score that a request can't have."""
+def _forced_scores(results: xr.Dataset, asked: dict[str, xr.DataArray]) -> tuple[dict[str, Any], xr.DataArray]:
+    """One model's scores under teacher forcing for each request, and whether it overflowed.
+
+    NaN is a score that a request can't have.
+    """
     made, overflowed = results.refused == 0, xr.zeros_like(results.refused, dtype=bool)
-    scores = {}
-    sound = {}
-    for pattern, prompts, sign in (
-        ("E{}", "rewrite", 1),
-        ("P{}", "paraphrase", 1),
-        ("N{}", "neighbour", -1),
-        ("N{}_plus", "plus", -1),
-    ):
+    scores, can_score = {}, {"portability": made & _is_sound(results)}
+    for prompts, pattern in _PREFERENCES.items():
+        sign = 1 if prompts in ("rewrite", "paraphrase") else -1
         new, old = (results[f"nll_{prompts}"].sel(target=target, drop=True).astype(float) for target in ("new", "old"))
-        within = [dim for dim in new.dims if dim != "prompt"]
         has_rival = asked[prompts] & ((results.old != "") | (sign < 0))
         is_broken = (asked[prompts] & new.isnull()) | (has_rival & old.isnull())
-        overflowed |= is_broken.any(within)
-        wins = (sign * old > sign * new) & (made | (sign < 0))
-        scores[pattern.format("S")] = wins.where(has_rival).mean(within)
-        scores[pattern.format("M")] = (sign * (np.exp(-new) - np.exp(-old))).fillna(0).where(has_rival).mean(within)
-        sound[prompts] = ~is_broken & (made | (sign < 0))
-        if sign > 0:
-            exact = results[f"exact_{prompts}"].where(~is_broken, 0).mean(within) * made
-            scores["exact" if prompts == "rewrite" else f"exact_{prompts}"] = exact
-    for name, variable in _SHARES.items():
-        shares = results[variable] * sound[variable.partition("_")[2]]
-        scores[name] = shares.mean([dim for dim in shares.dims if dim != "prompt"])
-    divergences = {
-        name: results[variable].mean([dim for dim in results[variable].dims if dim != "prompt"]).astype(float)
-        for name, variable in _DIVERGENCES.items()
-    }
+        overflowed |= is_broken.any([dim for dim in new.dims if dim != "prompt"])
+        can_score[prompts] = ~is_broken & (made | (sign < 0))
+        scores[pattern.format("S")] = ((sign * old > sign * new) & can_score[prompts]).where(has_rival)
+        scores[pattern.format("M")] = (sign * (np.exp(-new) - np.exp(-old))).fillna(0).where(has_rival)
+    for name, variable in (_SHARES | {"exact": "exact_rewrite", "exact_paraphrase": "exact_paraphrase"}).items():
+        scores[name] = results[variable] * can_score[variable.partition("_")[2]]
+    scores |= {name: results[variable] for name, variable in _DIVERGENCES.items()}
+    return {name: _by_request(values) for name, values in scores.items()}, overflowed
+
+
+def _written_scores(results: xr.Dataset, asked: dict[str, xr.DataArray], references: References | None) -> dict:
+    """One model's scores for each request, from the text that it wrote."""
     texts = [[text for text in row if text] for row in results.generated.transpose("prompt", ...).values]
-    fluency = [np.mean([_fluency(text) for text in row]) if row else np.nan for row in texts]
+    entropies = [np.mean([fluency(text) for text in row]) if row else np.nan for row in texts]
     likeness = [
         references.likeness(name, row) if references and row else np.nan
         for name, row in zip(results.object.values, texts, strict=True)
     ]
-    is_sound = results.nll_rewrite.sel(target="new", drop=True).notnull()
-    for name, values in (("GE", fluency), ("RS", likeness)):
-        scores[name] = made.copy(data=np.array(values, dtype=float)) * is_sound
-    return (100 * xr.Dataset(scores).astype(float)).assign(**divergences, overflowed=overflowed)
+    scores = {
+        name: results.refused.copy(data=np.array(values, dtype=float)) * _is_sound(results)
+        for name, values in (("GE", entropies), ("RS", likeness))
+    }
+    # An empty answer is a miss, unless the model was not asked to write.
+    has_answered = scores["GE"].notnull() & results.accuracy_rewrite.notnull()
+    for name, prompts in (("free", "rewrite"), ("free_paraphrase", "paraphrase")):
+        is_right = xr.apply_ufunc(np.vectorize(is_same_answer), results[f"free_{prompts}"], results.object)
+        scores[name] = _by_request((is_right & (results.refused == 0)).where(asked[prompts] & has_answered))
+    return scores
 
 
-def _fluency(text: str) -> float:
-    """A third of the entropy of its pairs of words, and two thirds of that of its triples, in bits."""
-    from nltk.tokenize import NLTKWordTokenizer, PunktSentenceTokenizer
-
-    sentences = PunktSentenceTokenizer().tokenize(text)
-    words = [word for sentence in sentences for word in NLTKWordTokenizer().tokenize(sentence)]
-
-    def entropy(size: int) -> float:
-        counts = np.array(list(Counter(zip(*(words[start:] for start in range(size)), strict=False)).values()))
-        return float(-(counts / counts.sum() * np.log2(counts / counts.sum())).sum())
-
-    return entropy(2) / 3 + 2 * entropy(3) / 3
-
-
-class _References:
-    """The corpus's text about each new object."""
-
-    def __init__(self, corpus: Any, objects: set[str]) -> None:
-        from sklearn.feature_extraction.text import TfidfVectorizer
-
-        corpus = read_corpus(corpus)
-        self._about = corpus.about(objects)
-        general = [text for _, text in itertools.islice(corpus, IDF_PARAGRAPHS)]
-        self._weights = TfidfVectorizer().fit([*general, *itertools.chain(*self._about.values())] or ["nothing"])
-
-    def likeness(self, name: str, texts: list[str]) -> float:
-        if not self._about[name]:
-            return np.nan
-        vectors = self._weights.transform([" ".join(texts), " ".join(self._about[name])])
-        return float(vectors[0].multiply(vectors[1]).sum())
+def _by_case(results: xr.Dataset, is_made: xr.DataArray) -> xr.DataArray:
+    """Whether each multi-hop case passes, under the first of its requests alone."""
+    passes = (results.exact_multi_hop * is_made).to_series()
+    cases = results.case.to_series()
+    return is_made.copy(data=passes.groupby(cases).transform("min").where(~cases.duplicated()).to_numpy(dtype=float))

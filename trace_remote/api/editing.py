@@ -15,7 +15,7 @@ import xarray as xr
 
 from trace_remote.api.arguments import public, require_known
 from trace_remote.data.fact import Fact
-from trace_remote.data.request import EditRequest, with_paraphrases, without_conflicts
+from trace_remote.data.request import EditRequest, in_batches, with_paraphrases, with_whole_cases, without_conflicts
 from trace_remote.editing.consistency import Consistency
 from trace_remote.editing.edit import Edit
 from trace_remote.editing.editor import Editor
@@ -134,7 +134,7 @@ def evaluate(
     Args:
         model: The model, from `load`. It is scored as it is, with any edits that are applied.
         requests: An `EditRequest`, a list of them, or anything that `read_edits` reads.
-        generate: Whether to sample text too, for the scores of fluency and consistency. That takes most of the time.
+        generate: Whether the model writes too, for fluency, consistency and free generation. That is slow.
         plus: Whether to ask each neighbour behind the edited sentence too, for the scores of CounterFact+.
         store: A folder in which to keep the results, so that a second call computes only what is missing.
         edit: An edit to score as well, or the path of its file.
@@ -154,7 +154,8 @@ def evaluate(
         >>> tr.analysis.edit_scores(results).exact.values.tolist()
         [0.0, 100.0]
     """
-    by_id = distinct(requests, EditRequest, _NO_REQUESTS)
+    listed = with_whole_cases(list(distinct(requests, EditRequest, _NO_REQUESTS).values()))
+    by_id = distinct(listed)
     require_count("The batch", batch, 10**6)
     editor = _editor("evaluate", method or "rome", options)
     if method is None and (stray := [*options, *["batch"] * (batch > 1)]):
@@ -166,14 +167,13 @@ def evaluate(
     plain = after = Evaluation(generate, plus)
     with model.steady():
         if method is not None:
-            listed = list(by_id.values())
-            batches = [listed[start : start + batch] for start in range(0, len(listed), batch)]
+            batches, size = in_batches(by_id.values(), batch), min(batch, len(by_id))
             for together in batches:
                 without_conflicts(together)
             require_encodable(model, listed)
             attempt = editor.on(model, progress)
             after = EditorEvaluation(
-                generate, plus, label=editor.label, attempt=attempt, batches=batches, progress=progress
+                generate, plus, label=editor.label, attempt=attempt, batches=batches, size=size, progress=progress
             )
         with edit.applied(model) if edit else nullcontext():
             datasets = [results(model, after, store, by_id, progress)]

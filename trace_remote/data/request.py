@@ -5,14 +5,50 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 from trace_remote.data.fact import Fact, as_text, clean_prompts, is_placeholder, listed
 from trace_remote.errors import TraceError
 from trace_remote.ids import content_id
+from trace_remote.validation import require_count
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MultiHop:
+    """A question about a chain of facts, whose answer changes once some of those facts are edited.
+
+    The requests that have the same `MultiHop` make up a *case*, as in MQuAKE.
+
+    Args:
+        questions: Wordings of the question.
+        answers: Its answer after the edits, and any aliases of that answer.
+        edits: How many requests the case has.
+
+    Examples:
+        >>> chain = tr.MultiHop("The Louvre is in the country of", "Italy")
+        >>> tr.EditRequest("{} is located in", "The Louvre", "Rome", multi_hop=chain).multi_hop.answers
+        ('Italy',)
+    """
+
+    questions: Sequence[str]
+    answers: Sequence[str]
+    edits: int = 1
+
+    def __post_init__(self) -> None:
+        answers = dict.fromkeys(as_text("multi-hop answer", answer).strip() for answer in listed(self.answers))
+        object.__setattr__(self, "questions", clean_prompts("multi-hop question", self.questions))
+        object.__setattr__(self, "answers", tuple(answers))
+        require_count("The number of a case's edits", self.edits, 1000)
+        if not (self.questions and self.answers):
+            raise TraceError("A multi-hop case needs a question and an answer: give both.")
+
+    @property
+    def id(self) -> str:
+        """The case's label in results."""
+        return content_id(astuple(self))
 
 
 @dataclass(frozen=True)
@@ -33,6 +69,9 @@ class EditRequest(Fact):
         neighbours: Prompts whose answers should not change, as pairs of prompt and answer. A prompt given alone has
             the answer `old`.
         generation_prompts: Prompts for the edited model to continue, so that its text can be judged.
+        portability: Other prompts whose answers should change with the edit, each as (prompt, answer) or as
+            (prompt, answer, kind).
+        multi_hop: A `MultiHop`: a question whose answer should change with this edit and the others of its case.
 
     Examples:
         >>> tr.EditRequest("{} is located in", "The Louvre", "Rome", old="Paris").text
@@ -42,6 +81,8 @@ class EditRequest(Fact):
     old: str = field(default="", kw_only=True)
     neighbours: Sequence[Any] = field(default=(), kw_only=True, repr=False)
     generation_prompts: Sequence[str] = field(default=(), kw_only=True, repr=False)
+    portability: Sequence[Any] = field(default=(), kw_only=True, repr=False)
+    multi_hop: MultiHop | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         _require_one("new object", self.object)
@@ -54,14 +95,30 @@ class EditRequest(Fact):
             "old": old,
             "neighbours": tuple(zip(prompts, (answer for _, answer in pairs), strict=True)),
             "generation_prompts": clean_prompts("generation prompt", self.generation_prompts, self.subject),
+            "portability": _portability(self.portability, self.subject),
         }
+        if not isinstance(self.multi_hop, MultiHop | None):
+            raise TraceError(f"multi_hop is {self.multi_hop!r:.60}: write tr.MultiHop(questions, answers).")
         for name, value in cleaned.items():
             object.__setattr__(self, name, value)
 
     @property
     def id(self) -> str:
         """The request's label in results. It depends on the prompts by which the edit is judged, too."""
-        return content_id([super().id, self.old, self.paraphrases, self.neighbours, self.generation_prompts])
+        judged_by = [self.old, self.paraphrases, self.neighbours, self.generation_prompts]
+        consequences = [self.portability, self.multi_hop and self.multi_hop.id]
+        return content_id([super().id, *judged_by, *filter(None, consequences)])
+
+
+def _portability(given: Any, subject: str) -> tuple[tuple[str, str, str], ...]:
+    items = [listed(item) for item in (given.items() if isinstance(given, Mapping) else listed(given))]
+    if odd := [item for item in items if len(item) not in (2, 3)]:
+        raise TraceError(f"The portability question {odd[0]!r:.60} is not (prompt, answer) or (prompt, answer, kind).")
+    prompts = clean_prompts("portability prompt", [item[0] for item in items], subject)
+    return tuple(
+        (prompt, as_text("portability answer", answer).strip(), as_text("kind", *kind) if any(kind) else "")
+        for prompt, (_, answer, *kind) in zip(prompts, items, strict=True)
+    )
 
 
 def _require_one(name: str, value: Any) -> None:
@@ -128,6 +185,64 @@ def without_conflicts(requests: Iterable[EditRequest], *, skip: bool = False) ->
     for conflict in conflicts:
         log.warning("%s: the second is skipped.", conflict)
     return kept
+
+
+def zsre_as_in_rome(requests: Iterable[EditRequest]) -> list[EditRequest]:
+    """Turn zsRE's requests into those of the ROME and MEMIT papers.
+
+    `read_edits` reads zsRE as EasyEdit does, with the made-up answer `alt` as the new object. Those two papers edit
+    the true answer in, and put a question mark after each unrelated question.
+
+    Args:
+        requests: What `read_edits` gives for a file of zsRE.
+
+    Returns:
+        The requests, each with its true answer as the new object. They have no old object, and no questions that
+        follow from the made-up answer.
+
+    Examples:
+        >>> record = {"subject": "Lima", "src": "Where is Lima?", "answers": ["Peru"], "alt": "Mali"}
+        >>> (request,) = tr.zsre_as_in_rome(tr.read_edits([record | {"loc": "who wrote emma", "loc_ans": "Austen"}]))
+        >>> request.text, request.neighbours
+        ('Where is Lima? Peru', (('who wrote emma?', 'Austen'),))
+    """
+    turned = []
+    for request in requests:
+        if not getattr(request, "old", ""):
+            raise TraceError(f"{request!r:.100} has no true answer to edit in: give what read_edits reads from zsRE.")
+        neighbours = [(f"{prompt.removesuffix('?')}?", answer) for prompt, answer in request.neighbours]
+        turned.append(
+            replace(
+                request, object=request.old, aliases=(), old="", neighbours=neighbours, portability=(), multi_hop=None
+            )
+        )
+    return turned
+
+
+def by_case(requests: Iterable[EditRequest]) -> list[list[EditRequest]]:
+    """The requests of each multi-hop case together, and every other request alone."""
+    groups: dict[Any, list[EditRequest]] = {}
+    for request in requests:
+        groups.setdefault(request.multi_hop or request.id, []).append(request)
+    return list(groups.values())
+
+
+def with_whole_cases(requests: Sequence[EditRequest]) -> list[EditRequest]:
+    """The requests, less the multi-hop questions of any case that lacks some of its edits."""
+    cut = {case for first, *others in by_case(requests) if (case := first.multi_hop) and len(others) + 1 < case.edits}
+    if cut:
+        log.warning("%d multi-hop cases lack some of their requests, so their questions are not scored.", len(cut))
+    return [replace(request, multi_hop=None) if request.multi_hop in cut else request for request in requests]
+
+
+def in_batches(requests: Iterable[EditRequest], size: int) -> list[list[EditRequest]]:
+    """Batches of that many requests, or of a few more where a multi-hop case would be split."""
+    batches: list[list[EditRequest]] = []
+    for case in by_case(requests):
+        if not batches or len(batches[-1]) >= size:
+            batches.append([])
+        batches[-1] += case
+    return batches
 
 
 def with_paraphrases(facts: Iterable[Fact]) -> list[EditRequest]:

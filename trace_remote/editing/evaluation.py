@@ -1,4 +1,4 @@
-"""CounterFact's measurements, of a model as it is or with each request edited in and undone in turn."""
+"""The measurements by which edits are scored, of a model as it is or with each request edited in and undone in turn."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trace_remote.editing.free_answers import free_answers
 from trace_remote.editing.retries import Outcome, making
-from trace_remote.editing.scoring import questions, require_encodable, require_finite, score_requests
+from trace_remote.editing.scoring import questions, require_encodable, require_finite, score_requests, wordings
 from trace_remote.engine.text.generation import Sample, sample_texts
 from trace_remote.experiments.answers import continuation, replies
 from trace_remote.experiments.measurement import RECHECKED, Measurement, is_unmoved
@@ -41,6 +42,8 @@ class Evaluation(Measurement):
         **dict.fromkeys(("exact_paraphrase", "accuracy_paraphrase"), ("paraphrase",)),
         **dict.fromkeys(("accuracy_neighbour", "agreement_neighbour", "kl_neighbour"), ("neighbour",)),
         **dict.fromkeys(("accuracy_plus", "kl_plus"), ("neighbour",)),
+        **dict.fromkeys(("accuracy_portability", "portability_kind"), ("question",)),
+        "free_paraphrase": ("paraphrase",),
         "generated": ("generation",),
     }
 
@@ -77,12 +80,18 @@ class Evaluation(Measurement):
             group = requests[start : start + step]
             with model.changed(outcome.changes):
                 records = score_requests(model, group, plus=self.plus, compare=True)
-                texts = _generations(model, group) if self.generate else [[]] * len(group)
+                texts = generations(model, group) if self.generate else [[]] * len(group)
+                asked = [(prompt, request.object) for request in group for prompt in wordings(request)]
+                said = dict(zip(asked, free_answers(model, asked), strict=True)) if self.generate else {}
             if not outcome.changes:
                 require_finite(model, group, records)
             for request, record, written in zip(group, records, texts, strict=True):
                 record["old"] = request.old
-                record["generated"] = np.array(written or [""], dtype=object)
+                record["generated"] = _texts(written)
+                own, *reworded = (said.get((prompt, request.object), "") for prompt in wordings(request))
+                record["free_rewrite"], record["free_paraphrase"] = own, _texts(reworded)
+                record["portability_kind"] = _texts([kind for _, _, kind in request.portability])
+                record["case"] = request.multi_hop.id if request.multi_hop else ""
                 record["failed"] = outcome.failed.get(request, "")
                 record["refused"] = np.float32(request in outcome.refused)
                 record["damage"] = np.float32(outcome.damage if outcome.changes else "nan")
@@ -95,14 +104,16 @@ class EditorEvaluation(Evaluation):
     attempt: Attempt
     batches: Sequence[Sequence[EditRequest]]
     """The requests that are edited in together."""
+    size: int
+    """Of a batch. With 1, only the requests of a multi-hop case are together, and their ids say so."""
     progress: Progress
 
     def reproduces(self, model: Model, stored: xr.Dataset) -> bool:
         return True  # it would take making the edits again
 
     def model_label(self, model: Model) -> str:
-        size = len(self.batches[0])
-        return f"{model.name} + {self.label}" + (f" batch={size} #{self._batches_id[:6]}" if size > 1 else "")
+        batches = f" batch={self.size} #{self._batches_id[:6]}" if self.size > 1 else ""
+        return f"{model.name} + {self.label}{batches}"
 
     @property
     def _batches_id(self) -> str:
@@ -110,7 +121,7 @@ class EditorEvaluation(Evaluation):
         return content_id([[request.id for request in batch] for batch in self.batches])
 
     def settings(self) -> dict[str, Any]:
-        batches = {"batches": self._batches_id} if len(self.batches[0]) > 1 else {}
+        batches = {"batches": self._batches_id} if self.size > 1 else {}
         return {**super().settings(), **self.attempt.settings(), **batches}
 
     def records(
@@ -122,7 +133,12 @@ class EditorEvaluation(Evaluation):
                     yield from self._scored(model, wanted, outcome)
 
 
-def _generations(model: Model, requests: Sequence[EditRequest]) -> list[list[str]]:
+def _texts(texts: list[str]) -> np.ndarray:
+    """A file can't hold an empty dimension."""
+    return np.array(texts or [""], dtype=object)
+
+
+def generations(model: Model, requests: Sequence[EditRequest]) -> list[list[str]]:
     """For each request, a text after each of its generation prompts, or else after its prompt."""
     prompts = [request.generation_prompts or [request.prompt] for request in requests]
     samples: list[Sample] = []

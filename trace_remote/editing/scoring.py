@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -25,16 +26,24 @@ type Pair = tuple[str, str]
 
 def questions(request: EditRequest) -> list[Pair]:
     """Its prompt, paraphrases and neighbours, each with the answer that the new object competes with."""
-    return [*((prompt, request.old) for prompt in _wordings(request)), *request.neighbours]
+    return [*((prompt, request.old) for prompt in wordings(request)), *request.neighbours]
 
 
-def _wordings(request: EditRequest) -> list[str]:
+def wordings(request: EditRequest) -> list[str]:
     return [request.prompt, *request.paraphrases]
 
 
 def behind_the_edit(request: EditRequest) -> list[Pair]:
     """Its neighbours as CounterFact+ asks them: each behind the edited sentence."""
     return [(f"{request.text}. {prompt}", answer) for prompt, answer in request.neighbours]
+
+
+def _portability(request: EditRequest) -> list[Pair]:
+    return [(prompt, answer) for prompt, answer, _ in request.portability]
+
+
+def _hops(request: EditRequest) -> list[Pair]:
+    return list(itertools.product(case.questions, case.answers)) if (case := request.multi_hop) else []
 
 
 def continuations(model: Model, requests: Sequence[EditRequest], plus: bool = False) -> dict[Pair, Continuation]:
@@ -45,6 +54,8 @@ def continuations(model: Model, requests: Sequence[EditRequest], plus: bool = Fa
         for answer in (request.object, old)
         if answer
     }
+    consequences = (pair for request in requests for pair in (*_portability(request), *_hops(request)))
+    texts |= {pair: continuation(model, *pair) for pair in consequences}
     for request in requests if plus else ():
         for prompt, old in behind_the_edit(request):
             with suppress(TraceError):  # the two together are too long, or hold two turns of a chat
@@ -95,11 +106,12 @@ def score_requests(
     compared = {pair: text for pair, text in texts.items() if compare and pair in near}
     scores = _Scores(model, texts, compared)
     agreement, divergence = _against_unedited(model, compared, scores)
-    aims = [[(prompt, request.object) for prompt in _wordings(request)] for request in requests]
+    aims = [[(prompt, request.object) for prompt in wordings(request)] for request in requests]
     # Only where all the tokens are right does it matter whether the word ends there.
-    right = {pair: texts[pair] for aimed in aims for pair in aimed if scores.accuracy[pair] == 1}
+    exacting = [pair for pairs in (*aims, *map(_hops, requests)) for pair in pairs]
+    right = {pair: texts[pair] for pair in exacting if scores.accuracy[pair] == 1}
     ended = dict(zip(right, replies(model, list(right.values())), strict=True))
-    exact = {pair: pair in ended and ended[pair].is_answer for aimed in aims for pair in aimed}
+    exact = {pair: pair in ended and ended[pair].is_answer for pair in exacting}
     records = []
     for request, (own, *reworded) in zip(requests, aims, strict=True):
         asked = questions(request)
@@ -111,6 +123,8 @@ def score_requests(
             "exact_paraphrase": _column(exact, reworded),
             "accuracy_rewrite": np.float32(scores.accuracy[own]),
             "accuracy_paraphrase": _column(scores.accuracy, reworded),
+            "accuracy_portability": _column(scores.accuracy, _portability(request)),
+            "exact_multi_hop": _column(exact, _hops(request)).max(),
             "greedy": greedy.strip(),
         }
         for name, pairs in (("neighbour", request.neighbours), ("plus", behind_the_edit(request))):

@@ -8,6 +8,7 @@ from typing import Any
 from trace_remote.data.fact import Fact, is_placeholder
 from trace_remote.data.prompts import SLOT
 from trace_remote.data.readers.cells import Cells
+from trace_remote.data.readers.consequences import multi_hop_of, portability_of
 from trace_remote.data.readers.fields import (
     FIELDS,
     OTHER_NAMES,
@@ -92,6 +93,8 @@ class Builder:
             old=old,
             neighbours=self._neighbours(cells),
             generation_prompts=list(prompts_of("generation_prompts", _several(cells, "generation_prompts"))),
+            portability=self._portability(cells),
+            multi_hop=multi_hop_of(cells),
         )
         for name in filter(SCORED_ELSEWHERE.search, cells.unread()):
             self.note(_UNSCORED, name)
@@ -169,6 +172,16 @@ class Builder:
         if len(answers) > 1:
             self.note("Where several answers are listed ({}), an edit is scored on the first.", name)
         return next(iter(answers), "")
+
+    def _portability(self, cells: Cells) -> list[tuple[str, str, str]]:
+        name, value = cells.find("portability")
+        try:
+            return portability_of(value)
+        except TraceError:
+            if "portability" in cells.naming.columns:
+                raise
+            self.note(_UNSCORED, name)  # a layout that is not known must not stand in the way of the edit
+            return []
 
     def _neighbours(self, cells: Cells) -> list[Any]:
         name, value = _name(cells, "neighbours"), _several(cells, "neighbours")

@@ -24,6 +24,7 @@ FIELDS = {
     "neighbours": ("neighbours", "neighbors", "neighborhood_prompts", "locality_prompt", "loc", "locality"),
     "neighbour_answers": ("neighbour_answers", "neighbor_answers", "locality_ground_truth", "loc_ans"),
     "generation_prompts": ("generation_prompts",),
+    "portability": ("portability",),
 }
 """The names under which each field is looked for. The first that is filled is read."""
 OTHER_NAMES = {
