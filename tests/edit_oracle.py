@@ -51,7 +51,7 @@ class Request:
         return [values[range(len(self.lasts)), list(self.lasts)] for values in seen(hf, module, self.prompts)]
 
 
-def shift(hf, module, request, norm, clamp, steps=20, rate=0.5, reader=None):
+def shift(hf, module, request, norm, clamp, steps=20, rate=0.5, reader=None, stop_after=None):
     """What to add to the module's output at the last subject token.
 
     With a `reader`, each token from there on gets that times the product of its key with the reader.
@@ -66,7 +66,7 @@ def shift(hf, module, request, norm, clamp, steps=20, rate=0.5, reader=None):
         moved = _tensor(output) + (shares * delta).reshape(_tensor(output).shape).to(_tensor(output))
         return (moved, *output[1:]) if isinstance(output, tuple) else moved
 
-    optimiser, original = torch.optim.Adam([delta], lr=rate), None
+    optimiser, original, hits = torch.optim.Adam([delta], lr=rate), None, 0
     hf.requires_grad_(False)
     for step in range(steps):
         optimiser.zero_grad()
@@ -79,7 +79,8 @@ def shift(hf, module, request, norm, clamp, steps=20, rate=0.5, reader=None):
         )
         nll = -log_p[torch.arange(len(reads))[:, None], reads, torch.tensor(request.target)].mean()
         loss = nll + 0.0625 * (essence.exp() * (essence - original)).sum() + 0.5 * delta.norm() / norm**2
-        if loss < 0.05 or step == steps - 1:
+        hits += bool((log_p[torch.arange(len(reads))[:, None], reads].argmax(2) == torch.tensor(request.target)).all())
+        if loss < 0.05 or hits == stop_after or step == steps - 1:
             return delta.detach()
         loss.backward()
         optimiser.step()

@@ -126,6 +126,16 @@ def test_rome_with_the_fitted_key(name, request_, options, monkeypatch):
     assert (found - published).norm() > 0.1 * published.norm()
 
 
+def test_early_stopping_ends_where_the_oracle_does(monkeypatch):
+    monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3,))
+    model, hf, request = load("llama"), families.build("llama"), tr.EditRequest("A city called {}", "Kyoto", "is")
+    method = tr.Rome(layer=1, clamp=50, stop_after=2)
+    ((path, early),) = unchecked(model, request, method).items()
+    theirs, moment = oracle.Request(model.tokenizer, request, prefixes(model)), ridged_moment(model, hf, path)
+    assert_close(early, oracle.fitted_rome(hf, hf.get_submodule(path), theirs, moment, 50, stop_after=2))
+    assert early.norm() < 0.9 * unchecked(model, request, replace(method, stop_after=0))[path].norm()
+
+
 def test_a_probed_rome_holds_look_alikes_still(monkeypatch):
     # A random model passes no check, and only the first try is at issue.
     monkeypatch.setattr(retries, "misses", lambda model, requests: {})

@@ -30,6 +30,8 @@ class Rome(ValueEditing):
         steps: The most steps of Adam for a value. As in the authors' code, the last one changes nothing.
         rate: Adam's learning rate.
         stop_below: The loss at which the optimisation of a value stops early.
+        stop_after: Also stop at this many steps on which the new object is the top token behind every prefix.
+            Gupta et al. (2025) use 4. With 0, only the loss stops the optimisation early.
         kl_weight: The weight in the loss of the KL divergence on "{subject} is a".
         decay: The weight in the loss of the shift's norm, over the square of the norm that `clamp` refers to.
         key: The variant. "prompt" is the authors' code and "mean" is their paper. "fitted" uses the paper's formula,

@@ -37,6 +37,7 @@ class ValueEditing(Method):
     steps: int = 20
     rate: float = 0.5
     stop_below: float = 0.05
+    stop_after: int = 0
     kl_weight: float = 0.0625
     decay: float = 0.5
 
@@ -46,6 +47,7 @@ class ValueEditing(Method):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_count("The number of steps", self.steps, 10**5, least=2)
+        require_count("stop_after", self.stop_after, 10**5, least=0)
         require_amounts(self, "rate")
         require_amounts(self, "stop_below", "kl_weight", "decay", or_zero=True)
 
@@ -76,8 +78,8 @@ class ValueEditing(Method):
         """(goal, out): what to add to each goal's value."""
         model = context.model
         descent = Descent(
-            steps=self.steps, rate=self.rate, stop_below=self.stop_below, drift_weight=self.kl_weight,
-            decay=self.decay, clamp=max(repair, 1),
+            steps=self.steps, rate=self.rate, stop_below=self.stop_below, stop_after=self.stop_after,
+            drift_weight=self.kl_weight, decay=self.decay, clamp=max(repair, 1),
         )  # fmt: skip
 
         def name_of(goal: Goal, clamp: float) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import torch
 
@@ -40,6 +40,8 @@ class Descent(TypedDict):
     steps: int
     rate: float
     stop_below: float
+    stop_after: NotRequired[int]
+    """A goal stops at this many steps on which its target is the top token in every row. 0 is never."""
     drift_weight: float
     decay: float
     clamp: float
@@ -49,6 +51,10 @@ def _target_loss(log_p: torch.Tensor, goal: Goal) -> torch.Tensor:
     """The mean NLL of the target's tokens, from the log-probabilities that the goal's rows give."""
     targets = torch.tensor(goal["target"] * len(goal["rows"]), device=log_p.device)
     return -log_p.gather(1, targets[:, None]).mean()
+
+
+def _is_said(log_p: torch.Tensor, goal: Goal) -> bool:
+    return log_p.argmax(1).tolist() == goal["target"] * len(goal["rows"])
 
 
 def _length(goal: Goal, layout: Layout) -> int:
@@ -90,6 +96,7 @@ def _descend(model: Any, layout: Layout, site: Site, goals: list[Goal], descent:
 
     optimiser = torch.optim.Adam([shifts], lr=descent["rate"])
     is_done = torch.zeros(len(goals), dtype=torch.bool)
+    hits = torch.zeros(len(goals), dtype=torch.long)
     original: list[torch.Tensor] = []
 
     def read() -> tuple[torch.Tensor, ...]:
@@ -115,6 +122,9 @@ def _descend(model: Any, layout: Layout, site: Site, goals: list[Goal], descent:
         )
         losses = losses.cpu() + descent["decay"] * shifts.norm(dim=1) / norms**2
         is_done |= losses < descent["stop_below"]
+        if stop_after := descent.get("stop_after"):
+            hits += torch.tensor([_is_said(aimed, goal) for aimed, goal in zip(log_p[::2], goals, strict=True)])
+            is_done |= hits >= stop_after
         if is_done.all():
             break
         (shifts.grad,) = torch.autograd.grad(losses.sum(), shifts)
