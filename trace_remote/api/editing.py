@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import logging
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,9 +21,12 @@ from trace_remote.editing.edit import Edit
 from trace_remote.editing.editor import Editor
 from trace_remote.editing.evaluation import EditorEvaluation, Evaluation
 from trace_remote.editing.methods import Method
+from trace_remote.editing.methods.mass_editing import remembering
 from trace_remote.editing.origin import Origin
 from trace_remote.editing.retries import making
 from trace_remote.editing.scoring import require_encodable
+from trace_remote.editing.sequence import earlier_memory, in_sequence
+from trace_remote.editing.watching import Watch
 from trace_remote.errors import RefusedEditError, TraceError
 from trace_remote.experiments.measurement import encode
 from trace_remote.progress import Progress, no_progress
@@ -38,7 +41,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _NO_REQUESTS = "There are no edit requests: give an EditRequest or a list of them, as read_edits returns."
-_OTHER_OPTIONS = {"edit": ["progress"], "evaluate": ["generate", "plus", "store", "edit", "batch", "progress"]}
+_OTHER_OPTIONS = {
+    "edit": ["batch", "watch", "progress"],
+    "evaluate": ["generate", "plus", "store", "edit", "batch", "progress"],
+}
 
 
 def _editor(function: str, method: str | Method | Editor, options: dict[str, Any]) -> Editor:
@@ -53,6 +59,8 @@ def edit(
     requests: EditRequest | Iterable[EditRequest],
     *,
     method: str | Method | Editor = "rome",
+    batch: int | None = None,
+    watch: int = 100,
     progress: Progress = no_progress,
     **options: Any,
 ) -> Edit:
@@ -60,13 +68,18 @@ def edit(
 
     A request is tried again if the edit does not give its new object, gives that object to other subjects too, or
     makes the model's text loop. A request that still fails is listed in `Edit.failed`. If a call with several requests
-    is interrupted, the same call goes on where it stopped.
+    is interrupted, the same call goes on where it stopped. MEMIT and AlphaEdit spare the requests of the edits that are
+    applied, so an edit can be continued: apply it, make the next one, and add the two.
 
     Args:
         model: The model, from `load`.
         requests: An `EditRequest`, a list of them, or anything that `read_edits` reads.
-        method: "rome", "memit", "ft" or "ft-l"; a `Method` with its options, such as `Rome(layer=1, clamp=4)`; or an
-            `Editor`.
+        method: "rome", "memit", "alphaedit", "ft" or "ft-l"; a `Method` with its options, such as
+            `Rome(layer=1, clamp=4)`; or an `Editor`.
+        batch: Edit this many requests at a time, each batch on top of those before it. The probes are then off, unless
+            `probe=True`. By default all the requests are one batch.
+        watch: With `batch`, how many of the first requests to score along the way, for `analysis.sequence_scores`.
+            With 0, nothing is scored.
         progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
         **options: Any option of `Editor`, such as `layer=8`, `strength=3` or `check=False`; or of the method, such as
             `steps=30`.
@@ -87,14 +100,23 @@ def edit(
         'Rome'
     """
     editor, listed = _editor("edit", method, options), list(distinct(requests, EditRequest, _NO_REQUESTS).values())
-    editor = replace(editor, probe=editor.check) if editor.probe is None else editor
+    require_count("The batch", 1 if batch is None else batch, 10**6)
+    require_count("The number of requests to watch", watch, 10**4, least=0)
+    editor = replace(editor, probe=editor.check and batch is None) if editor.probe is None else editor
     without_conflicts(listed)
     for request in listed:
         encode(model, request)
     with model.steady():
+        batches = in_batches(listed, batch) if batch else []
+        watched = Watch.of(model, [*itertools.chain(*batches)][:watch]) if batch and watch else None
         attempt, on_top_of = editor.on(model, progress), model.edits
-        with making(attempt, listed, scored=False, progress=progress) as outcome:
-            base = Origin.of(model)
+        base, run = Origin.of(model), {}
+        if batch:
+            outcome, curve = in_sequence(attempt, batches, watched, progress)
+            run = {"batch": int(batch)} | ({"watched": watched.record, "curve": curve} if watched else {})
+        else:
+            with remembering(model, earlier_memory(attempt, listed)), making(attempt, listed, False, progress) as made:
+                outcome = made
     if outcome.failed:
         request, reason = next(iter(outcome.failed.items()))
         if not outcome.changes:
@@ -109,7 +131,7 @@ def edit(
         | {"failed": outcome.failed.get(request, ""), **outcome.notes.get(request, {})}
         for request in listed
     ]
-    step = attempt.settings() | {"on_top_of": on_top_of, "damage": outcome.damage, "requests": described}
+    step = attempt.settings() | {"on_top_of": on_top_of, "damage": outcome.damage, "requests": described} | run
     if attempt.strength:
         step["strength"] = max(outcome.notes[made]["strength"] for made in outcome.notes.keys() - outcome.refused)
     return Edit(outcome.changes, base, [step])
@@ -140,7 +162,8 @@ def evaluate(
         edit: An edit to score as well, or the path of its file.
         method: A method to score as well, in any form that `edit` takes. Each request is edited in, scored and undone
             in turn.
-        batch: With a method, how many requests are edited in at once.
+        batch: With a method, how many requests are edited in at once. Each batch is undone before the next; to score
+            batches in sequence, make them with `edit`.
         progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
         **options: With a method, any option of `Editor` or of the method.
 
@@ -165,6 +188,7 @@ def evaluate(
     if store is not None:
         require_writable(Path(store).expanduser() / Evaluation.name)
     plain = after = Evaluation(generate, plus)
+    memory = {}
     with model.steady():
         if method is not None:
             batches, size = in_batches(by_id.values(), batch), min(batch, len(by_id))
@@ -172,10 +196,11 @@ def evaluate(
                 without_conflicts(together)
             require_encodable(model, listed)
             attempt = editor.on(model, progress)
+            memory = earlier_memory(attempt, listed)
             after = EditorEvaluation(
                 generate, plus, label=editor.label, attempt=attempt, batches=batches, size=size, progress=progress
             )
-        with edit.applied(model) if edit else nullcontext():
+        with edit.applied(model) if edit else remembering(model, memory):
             datasets = [results(model, after, store, by_id, progress)]
         if edit or method is not None:
             before = results(model, plain, store, by_id, lambda _, done, total: progress("unedited", done, total))

@@ -26,7 +26,18 @@ from trace_remote.writing import require_writable
 if TYPE_CHECKING:
     from trace_remote.models.model import Model
 
-_APPLIED_PARTS: WeakKeyDictionary[Model, dict[str, set[str]]] = WeakKeyDictionary()
+_HISTORIES: WeakKeyDictionary[Model, dict[str, list[dict[str, Any]]]] = WeakKeyDictionary()
+"""Of the edits that have been applied to each model, by their labels."""
+
+
+def applied_history(model: Model) -> list[dict[str, Any]]:
+    """The history of the edits that are in force, as if they were one."""
+    return [step for label in model.edits for step in _HISTORIES.get(model, {}).get(label, [])]
+
+
+def _parts(history: list[dict[str, Any]]) -> set[str]:
+    """An id for each edit that went into it."""
+    return {content_id(step) for step in history}
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +94,7 @@ class Edit:
     def __add__(self, other: Edit) -> Edit:
         if not isinstance(other, Edit):
             raise TraceError(f"Only an edit can be added to an edit, not {other!r:.60}: read a file with tr.load_edit.")
-        if self._parts & other._parts:
+        if _parts(self.history) & _parts(other.history):
             raise TraceError(f"{self.label} and {other.label} hold the same edit, which would count twice: keep one.")
         if difference := self.base.difference(other.base):
             raise TraceError(f"{other.label} is for another model than {self.label}: {difference}. Keep them apart.")
@@ -91,11 +102,6 @@ class Edit:
 
     def __radd__(self, other: Any) -> Edit:
         return self if other == 0 else self + other  # `sum` starts from 0
-
-    @property
-    def _parts(self) -> set[str]:
-        """An id for each edit that went into it."""
-        return {content_id(step) for step in self.history}
 
     def apply(self, model: Model) -> None:
         """Put the edit in force, on top of any others, until `undo`.
@@ -115,15 +121,15 @@ class Edit:
         with model.steady():
             if self.label in model.edits:
                 raise TraceError(f"{self.label} is already applied to {model.base_name}: undo it first.")
-            applied = _APPLIED_PARTS.setdefault(model, {})
-            if overlap := [label for label in model.edits if applied.get(label, set()) & self._parts]:
+            applied, parts = _HISTORIES.setdefault(model, {}), _parts(self.history)
+            if overlap := [label for label in model.edits if _parts(applied.get(label, [])) & parts]:
                 raise TraceError(
                     f"{self.label} and {overlap[0]}, which is applied, hold the same edit, so it would count twice: "
                     "undo that one first."
                 )
             self._require_origin(model)
             model.add_edit(self.label, self._by_module)
-            applied[self.label] = self._parts
+            applied[self.label] = self.history
 
     def _require_origin(self, model: Model) -> None:
         if difference := self.base.difference(Origin.of(model)) or self._misfit(model):

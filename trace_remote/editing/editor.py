@@ -26,7 +26,7 @@ class Editor:
     """A method together with its key statistics and its checks: all that `edit` and `evaluate` take as options.
 
     Args:
-        method: "rome", "memit", "ft" or "ft-l"; or a `Method` with its options, such as `Rome(steps=30)`.
+        method: "rome", "memit", "alphaedit", "ft" or "ft-l"; or a `Method` with its options, such as `Rome(steps=30)`.
         module: Whose output matrix is changed: "mlp" or "attn". By default the method's, which is "mlp".
         layer: The layer to edit; for MEMIT, the last of its layers. By default the method's, or the sweep's choice.
         strength: How far the edit may move the model. For ROME and MEMIT it is the `clamp`, for FT the `rate` in
