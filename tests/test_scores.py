@@ -1,7 +1,9 @@
 """The scores beyond CounterFact's, each against plain passes of the Hugging Face model."""
 
 import copy
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import edit_oracle
 import families
@@ -12,6 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trace_remote as tr
+from trace_remote.analysis.edited_text import is_same_answer
+from trace_remote.editing import evaluation
+from trace_remote.editing.free_answers import answer_end, free_answers
 from trace_remote.engine.text import scoring, stems
 
 REQUESTS = tr.read_edits("builtin")
@@ -113,3 +118,93 @@ def test_counterfact_plus_and_the_shares_of_tokens_follow_their_definitions(tiny
             assert scores[f"{ours}_low"][1] <= scores[ours][1] <= scores[f"{ours}_high"][1]
     assert scores.NKL[1] > 1 and scores.accuracy[1] > 50 and scores.agreement[1] < 100
     assert (scores.NKL[0], scores.NKL_plus[0], scores.agreement[0]) == (0, 0, 100)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "is_right"),
+    [
+        (" the Netherlands. It", "Netherlands", True),
+        (" ROME!\nAnd", "Rome", True),
+        (" St. Louis. It", "St. Louis", True),
+        (" Apple Inc. makes", "Apple Inc.", True),
+        (" 3.14. It", "3.14", True),
+        (" 3.14. It", "3", False),
+        (" 3.14. It", "314", False),
+        (" Rome, in Italy.", "Rome", False),
+        ("\nRome.", "Rome", False),
+        (" C#.", "C", False),
+        (" an.", "A", False),
+    ],
+)
+def test_a_free_answer_must_equal_the_object(text, answer, is_right):
+    assert is_same_answer(text[: answer_end(text, answer)], answer) == is_right
+
+
+def test_free_answers_are_greedy_and_are_scored(tiny, monkeypatch):
+    prompts = [request.prompt for request in REQUESTS[:3]]
+    for prompt, said in zip(prompts, free_answers(tiny, [(prompt, "x") for prompt in prompts]), strict=True):
+        ids = tiny.tokenizer(prompt, return_tensors="pt").input_ids
+        written = tiny.hf.generate(ids, max_new_tokens=50, do_sample=False)[0, ids.shape[1] :]
+        assert said == tiny.tokenizer.decode(written, skip_special_tokens=True).split("\n")[0].split(".")[0].strip()
+    monkeypatch.setattr(evaluation, "TEXT_TOKENS", 1)
+    answers = [f"The {REQUESTS[0].object}!", "", REQUESTS[0].object, "", "", ""]
+    monkeypatch.setattr(evaluation, "free_answers", lambda model, asked: answers)
+    scores = tr.analysis.edit_scores(tr.evaluate(tiny, REQUESTS[:2], plus=False))
+    assert (scores.free.item(), scores.free_paraphrase.item(), scores.NS_plus_n.item()) == (50, 25, 0)
+
+
+def test_the_data_sets_own_layouts_are_read(shared):
+    (first, *_) = knowedit = tr.read_edits(shared / "data" / "formats" / "knowedit_counterfact.json")
+    assert [question[1:] for question in first.portability] == [
+        ("Besançon", "reasoning"),
+        ("Franche-Comté", "subject_aliasing"),
+    ]
+    assert sum(bool(request.portability) for request in knowedit) > 30
+    colosseum, xbox, sega = tr.read_edits(shared / "cases" / "files" / "rewrite_list.json")
+    assert colosseum.multi_hop == tr.MultiHop("In which country does the Colosseum stand?", "Norway")
+    assert xbox.multi_hop == sega.multi_hop == tr.MultiHop("Where is the seller of the Xbox based?", "Lima", 2)
+    as_in_rome = tr.zsre_as_in_rome(tr.read_edits(shared / "data" / "formats" / "mend_zsre.json"))[0]
+    assert as_in_rome.text.endswith("UniFirst? uniform") and as_in_rome.neighbours[0][0].endswith("lebowski?")
+
+
+def test_portability_in_any_layout_or_a_note(caplog):
+    edit = {"prompt": "{} is in", "subject": "Oslo", "new": "Peru"}
+    for layout, kind in (
+        ([{"prompt": "Its capital is", "ground_truth": [["Lima", "LIM"]]}, {"prompt": "Or", "ground_truth": []}], ""),
+        ({"One hop": {"prompt": ["Its capital is"], "ground_truth": ["Lima"]}}, "one_hop"),
+        ({"Recalled Relation": "a", "New Question": "Its capital is", "New Answer": "Lima"}, "one_hop"),
+    ):
+        assert tr.read_edits([edit | {"portability": layout}])[0].portability == (("Its capital is", "Lima", kind),)
+    assert not caplog.messages
+    assert tr.read_edits([edit | {"portability": "Its capital is"}]) == tr.read_edits([edit])
+    assert caplog.messages[0].endswith("are not scored: portability.")
+
+
+def test_consequences_are_scored_by_kind_and_by_whole_case(tiny, tiny_facts, tmp_path, monkeypatch, caplog):
+    known = tiny_facts[0]
+    passing = tr.MultiHop(["Who is", known.prompt], ["Peru", known.object], 2)
+    cases = [passing, tr.MultiHop(known.prompt, "Peru"), passing, tr.MultiHop("Who is", "Mali", 2)]
+    asked = [[(known.prompt, known.object, "easy"), ("Who is", "Peru", "hard")], [(known.prompt, known.object, "easy")]]
+    requests = [
+        tr.EditRequest(request.prompt, request.subject, request.object, multi_hop=case, portability=questions)
+        for request, case, questions in zip(REQUESTS, cases, [*asked, [], []], strict=False)
+    ]
+    made, making = [], evaluation.making
+    monkeypatch.setattr(evaluation, "making", lambda *args: made.append(args[1]) or making(*args))
+    tr.evaluate(tiny, requests, generate=False, store=tmp_path, **EDITOR | {"strength": 1e-6, "steps": 1})
+    assert made[:2] == [[requests[0], requests[2]], [requests[1]]] and "1 multi-hop cases lack" in caplog.text
+    scores = tr.analysis.edit_scores(tr.open_store(tmp_path))
+    assert list(scores.multi_hop) == [50, 50] and list(scores.multi_hop_n) == [2, 2]
+    assert list(scores.portability) == [75, 75] and list(scores.portability_n) == [2, 2]
+    assert (scores.portability_on_easy[0], scores.portability_on_hard[0]) == (100, 0)
+    header, row, _ = tr.report.edit_score_rows(scores)
+    assert row[header.index("Portability, easy")].startswith("100.0 [")
+
+
+def test_an_earlier_releases_evaluation_is_scored_beside_a_new_one(tiny, tmp_path):
+    store = shutil.copytree(Path(__file__).parent / "stores" / "format-1-edits", tmp_path / "store")
+    alone = tr.analysis.edit_scores(tr.open_store(store))
+    assert list(alone.ES_n) == [2, 2] and alone[["NS_plus", "NKL", "free"]].to_dataarray().isnull().all()
+    tr.evaluate(tiny, REQUESTS[:2], generate=False, store=store)
+    joined = tr.analysis.edit_scores(tr.open_store(store))
+    assert joined.sel(model=alone.model).equals(alone) and joined.NS_plus_n.sel(model="tiny") == 2

@@ -27,6 +27,7 @@ SCORES = (
     *("S", "ES", "EM", "PS", "PM", "NS", "NM", "GE", "RS", "exact", "exact_paraphrase", "NS_plus", "NM_plus"),
     *(*_DIVERGENCES, *_SHARES, "multi_hop", "free", "free_paraphrase"),
 )
+BY_KIND = "portability_on_"
 _BOUNDS = dict.fromkeys(("EM", "PM", "NM", "NM_plus"), (-100, 100)) | dict.fromkeys(("GE", *_DIVERGENCES), (0, np.inf))
 
 
@@ -37,8 +38,8 @@ def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
     - Those of CounterFact+: `NS_plus`, `NM_plus`, `NKL` and `NKL_plus`.
     - zsRE's shares of tokens: `accuracy`, `accuracy_paraphrase`, `accuracy_neighbour` and `agreement`.
     - By greedy decoding: `exact` and `exact_paraphrase`; and by free generation, `free` and `free_paraphrase`.
-    - Of an edit's consequences: `multi_hop` and `portability`. If the portability questions have kinds, there is also
-      `portability_by_kind`, over the dimension `kind`.
+    - Of an edit's consequences: `multi_hop` and `portability`. If the portability questions have kinds, each kind has a
+      score too, such as `portability_on_reasoning`.
 
     A request whose edit was refused is a miss wherever an answer should have changed. A prompt on which the model
     overflowed is a miss too. A score is NaN if no request has what it needs.
@@ -64,7 +65,7 @@ def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
     scored = scored if "prompt" in scored.dims else scored.expand_dims(prompt=[evaluation.prompt.item()])
     references = None if corpus is None else References(corpus, set(evaluation.object.values.ravel()))
     named = evaluation.portability_kind.values.flat if "portability_kind" in evaluation else ()
-    kinds = sorted({kind for kind in named if kind and isinstance(kind, str)})
+    kinds = {BY_KIND + kind: kind for kind in sorted({kind for kind in named if kind and isinstance(kind, str)})}
 
     def scores(results: xr.Dataset) -> xr.Dataset:
         results = _with_every_variable(results.drop_vars(["metadata", "n_layers"]).compute())
@@ -72,14 +73,15 @@ def edit_scores(evaluation: Results, corpus: Any = None) -> xr.Dataset:
         shares, overflowed = _forced_scores(results, asked)
         is_made = (results.refused == 0) & _is_sound(results)
         shares |= _written_scores(results, asked, references) | {"multi_hop": _by_case(results, is_made)}
-        if kinds:
-            is_of_kind = results.portability_kind == xr.DataArray(np.array(kinds, dtype=object), {"kind": kinds})
-            shares["portability_by_kind"] = results.accuracy_portability.where(is_of_kind).mean("question") * is_made
+        for name, kind in kinds.items():
+            shares[name] = (
+                results.accuracy_portability.where(results.portability_kind == kind).mean("question") * is_made
+            )
         values = 100 * xr.Dataset(shares).astype(float)
         counts = values.count("prompt")
         counts["S"] = counts[["ES", "PS", "NS"]].to_dataarray().min()
         found: dict[str, xr.DataArray] = {}
-        for name in (*SCORES, *["portability_by_kind"] * bool(kinds)):
+        for name in (*SCORES, *kinds):
             if name == "S":
                 score = along("prompt", name, margins.harmonic_mean, values.ES, values.PS, values.NS)
             else:
