@@ -33,7 +33,11 @@ def add_editor_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--statistics", metavar="FILE", help="text for the key statistics (default: text that the model writes)")
     add("--tokens", type=int, help="how many tokens of that text to use (default: 8 for each dimension of a key)")
-    add("--key", choices=["fitted", "mean", "prompt"], help="ROME's variant: prompt is its authors' (default: fitted)")
+    add(
+        "--key",
+        choices=["specific", "fitted", "mean", "prompt"],
+        help="ROME's variant: prompt is its authors' (default: specific)",
+    )
     add("--no-check", dest="check", action="store_false", help="keep the first try, even if it fails or does harm")
     add(
         "--probe",

@@ -67,7 +67,8 @@ class Attempt(EditContext):
     def care(self, request: EditRequest) -> dict[str, Any]:
         """How this request is treated, for the record."""
         strength = self.strength and self.strength / 2 ** self.halvings.get(request, 0)
-        return {"strength": strength, "guarded": request in self.guarded}
+        is_guarded = isinstance(self.method, ValueEditing) and self.method._is_guarded(self, request)
+        return {"strength": strength, "guarded": is_guarded}
 
     def propose(self, requests: Sequence[EditRequest]) -> Changes:
         return self.plain(self.method.propose(self, requests))

@@ -20,28 +20,26 @@ if TYPE_CHECKING:
     from trace_remote.engine.editing.descent import Goal
     from trace_remote.engine.editing.rerun import ShiftedText
     from trace_remote.models.model import Model
+    from trace_remote.models.turns import Span
+
+
+def shifted_text(model: Model, prefix: str, prompt: str, subject: Span, target: list[int]) -> ShiftedText:
+    """The prompt behind a prefix, shifted from the last token of its `subject` on, and read for the target's tokens."""
+    tokens, (start, end) = model.tokens, subject
+    encoded = tokens.encode(prefix + prompt, len(prefix + prompt), (len(prefix) + start, len(prefix) + end))
+    opening = len(tokens.leading) + len(tokens.plain(prefix.rstrip()))
+    return {"ids": encoded.prompt + target[:-1], "opening": opening, "at": encoded.subject_last, "reads": len(target)}
 
 
 def goal_of(model: Model, request: EditRequest, prefixes: Sequence[str]) -> Goal:
     """Its first row is the bare prompt; each row is shifted from the last subject token on."""
     bare = encode(model, request)
-    start, end = request.subject_span
-    rows: list[ShiftedText] = []
-    for prefix in ("", *prefixes):
-        if len(model.tokens.plain(prefix)) + len(bare.prompt) + len(bare.object) + 2 < model.tokens.limit or not prefix:
-            shift = len(prefix)
-            encoded = model.tokens.encode(
-                prefix + request.prompt, shift + len(request.prompt), (shift + start, shift + end)
-            )
-            opening = len(model.tokens.leading) + len(model.tokens.plain(prefix.rstrip()))
-            rows.append(
-                {
-                    "ids": encoded.prompt + bare.object[:-1],
-                    "opening": opening,
-                    "at": encoded.subject_last,
-                    "reads": len(bare.object),
-                }
-            )
+    room = model.tokens.limit - len(bare.prompt) - len(bare.object) - 2
+    rows = [
+        shifted_text(model, prefix, request.prompt, request.subject_span, bare.object)
+        for prefix in ("", *prefixes)
+        if not prefix or len(model.tokens.plain(prefix)) < room
+    ]
     essence = f"{request.subject} is a"
     anchor = model.tokens.encode(essence, len(essence), (0, len(request.subject)))
     anchors: list[ShiftedText] = [
@@ -51,6 +49,8 @@ def goal_of(model: Model, request: EditRequest, prefixes: Sequence[str]) -> Goal
         "rows": rows,
         "target": bare.object,
         "anchors": anchors,
+        "topics": [],
+        "mentions": [],
         "rivals": [],
         "norm": 1.0,
         "clamp": 1.0,

@@ -32,6 +32,8 @@ _ARTICLES = ("the", "a", "an")
 _PROBED_OPENINGS = ("Anna", "Tokyo")
 _GUARDED_OPENINGS = ("John", "Mary", "David", "Paul", "London", "Berlin", "North", "South", "New", "Royal")
 _PROBED_SUBJECTS = ("Germany", "The Kremlin", "Toronto", "Albert Einstein", "Google")
+_STRANGERS = ("Almeria", "Peter Lund", "Novatek")
+STRANGER_RANKS = (2, 5, 8)
 
 
 def _siblings(model: Model, words: list[str]) -> list[list[str]]:
@@ -72,6 +74,11 @@ def _endings(model: Model, opening: str, last: str) -> list[str]:
     return model.memo[key]
 
 
+def _split_at_article(words: list[str]) -> tuple[list[str], list[str]]:
+    cut = int(len(words) > 1 and words[0].lower() in _ARTICLES)
+    return words[:cut], words[cut:]
+
+
 def _look_alikes(model: Model, subject: str, probed: bool) -> list[str]:
     """Those that are probed, or else those that are guarded."""
 
@@ -79,8 +86,7 @@ def _look_alikes(model: Model, subject: str, probed: bool) -> list[str]:
         return [word for rank, word in enumerate(words) if (rank in ranks) == probed]
 
     words = subject.split()
-    article = words[:1] if len(words) > 1 and words[0].lower() in _ARTICLES else []
-    *before, last = words[len(article) :]
+    article, (*before, last) = _split_at_article(words)
     if not before:
         return [" ".join([*article, word]) for word in chosen(_siblings(model, [last])[0])]
     link = before[-1:] if len(before) > 1 and before[-1].islower() else []  # as in "Bank of Spain"
@@ -119,3 +125,13 @@ def probes(model: Model, request: EditRequest, edited: Collection[str]) -> dict[
 def guards(model: Model, request: EditRequest) -> list[Fact]:
     subjects = [*_look_alikes(model, request.subject, probed=False), *noise_subjects()[::40]]
     return list(_filled(request, dict.fromkeys(subjects, OTHER), _probed_subjects(model, request)))
+
+
+def strangers(model: Model, request: EditRequest) -> list[Fact]:
+    """Subjects that share no word with the request's: by turns, one of its kind and one with a fixed name."""
+    article, words = _split_at_article(request.subject.split())
+    kin = [" ".join([*article, *each]) for each in zip(*_siblings(model, words[:1] + words[1:][-1:]), strict=False)]
+    by_turns = [
+        name for rank, fixed in zip(STRANGER_RANKS, _STRANGERS, strict=True) for name in (*kin[rank:][:1], fixed)
+    ]
+    return list(_filled(request, dict.fromkeys(by_turns, OTHER), _probed_subjects(model, request)))

@@ -14,6 +14,7 @@ from trace_remote.editing.goals import bare_goal, goal_of, guarded, past_positio
 from trace_remote.editing.methods.method import Method, require_amounts
 from trace_remote.editing.texts import prefixes
 from trace_remote.engine.changes import Changes, Site, combine
+from trace_remote.engine.editing.contrast import find_specific_shifts
 from trace_remote.engine.editing.descent import Descent, Goal, find_shifts
 from trace_remote.engine.editing.keys import read_site
 from trace_remote.ids import content_id
@@ -65,7 +66,10 @@ class ValueEditing(Method):
 
     def _with_care(self, context: EditContext, request: EditRequest, goal: Goal) -> Goal:
         goal = {**goal, "clamp": self.clamp / 2 ** context.halvings.get(request, 0)}
-        return guarded(context.model, request, goal) if request in context.guarded else goal
+        return guarded(context.model, request, goal) if self._is_guarded(context, request) else goal
+
+    def _is_guarded(self, context: EditContext, request: EditRequest) -> bool:
+        return request in context.guarded
 
     def _quick_goals(self, context: EditContext, requests: Sequence[EditRequest]) -> list[Goal]:
         model, openings = context.model, prefixes(context.model)[FEW_PREFIXES]
@@ -95,7 +99,9 @@ class ValueEditing(Method):
                 goal["start"] = shift
 
         def optimise(chosen: list[str]) -> Step:
-            shifts = model.compute(find_shifts, self.site, [missing[name] for name in chosen], descent, model.scratch())
+            group = [missing[name] for name in chosen]
+            find = find_specific_shifts if group[0]["mentions"] else find_shifts
+            shifts = model.compute(find, self.site, group, descent, model.scratch())
             return dict(zip(chosen, shifts, strict=True)), None
 
         # Goals of like length share passes best, and many goals are many calls, so that none outlasts a job's limit.

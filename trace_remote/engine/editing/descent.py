@@ -24,6 +24,10 @@ class Goal(TypedDict):
     target: list[int]
     anchors: list[ShiftedText]
     """Texts whose next token should stay as it is."""
+    topics: list[ShiftedText]
+    """Texts about the subject, after which the target should become likelier. `find_shifts` ignores them."""
+    mentions: list[ShiftedText]
+    """Texts that go on from the subject to another, whose answer should stay as it is. `find_shifts` ignores them."""
     rivals: list[list[int]]
     """Texts at whose last token the site's value must not change at all."""
     norm: float

@@ -28,6 +28,7 @@ from trace_remote.engine.tracing import (
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
+    from typing import Protocol
 
     from trace_remote.engine.changes import Site
     from trace_remote.engine.layout import Layout
@@ -36,6 +37,10 @@ if TYPE_CHECKING:
     """From the site's keys (row, token, in), starting at each row's `at`, to what is added to its values."""
     Past = tuple[dict[str, Any], torch.Tensor]
     """A cache of earlier tokens' keys and values, and its mask (row, token)."""
+
+    class Rerun(Protocol):
+        def __call__(self, shift: Shift, chosen: list[int] | None = None) -> torch.Tensor:
+            """The log-probabilities (read, vocabulary) that the `chosen` rows, or else all, give under the shift."""
 
 
 class ShiftedText(TypedDict):
@@ -48,37 +53,46 @@ class ShiftedText(TypedDict):
     """How many of the last positions are read."""
 
 
-def rerunner(
-    model: Any, layout: Layout, site: Site, rows: list[ShiftedText], memo: dict[Any, Any]
-) -> Callable[[Shift], torch.Tensor]:
-    """A function from a shift to the log-probabilities (read, vocabulary) that the rows then give.
+def rerunner(model: Any, layout: Layout, site: Site, rows: list[ShiftedText], memo: dict[Any, Any]) -> Rerun:
+    """Run what no shift can change.
 
     `memo` keeps the openings' keys and values for the next call, and must be emptied when the model changes.
     """
     cuts = [row["at"] if layout["cache"] else 0 for row in rows]
     ids = padded([row["ids"][cut:] for row, cut in zip(rows, cuts, strict=True)])
     # Without a cache a row starts before its `at`, so it is turned round for `shift`.
-    tokens, by_row = torch.arange(ids.shape[1]), torch.arange(len(rows))[:, None]
-    turn = torch.tensor([row["at"] - cut for row, cut in zip(rows, cuts, strict=True)])[:, None]
+    turns = torch.tensor([row["at"] - cut for row, cut in zip(rows, cuts, strict=True)])[:, None]
     ends = [len(row["ids"]) - cut for row, cut in zip(rows, cuts, strict=True)]
-    reads = torch.tensor(
-        [
-            index * len(tokens) + read
-            for index, end in enumerate(ends)
-            for read in range(end - rows[index]["reads"], end)
-        ]
-    )
     past = _past(model, layout, rows, memo) if max(cuts) else None
-
-    def trace(intervene: Callable[..., Any], *args: Any) -> Any:
-        return run_trace(model, layout, intervene, *args, **_arguments(past, ids, torch.ones_like(ids)))
-
     with torch.no_grad():
-        below, attention, keys, values = trace(_before_site, site)
-    turned_keys = keys.reshape(*ids.shape, -1).float()[by_row, (tokens + turn) % len(tokens)]
-    last, is_read = (len(layout["hidden"]) - 1, "mlp"), np.isin(np.arange(ids.numel()), reads.numpy())
+        recorded = run_trace(model, layout, _before_site, site, **_arguments(past, ids, torch.ones_like(ids)))
+    last = (len(layout["hidden"]) - 1, "mlp")
 
-    def from_site_on(model: Any, layout: Layout, shifted: torch.Tensor) -> torch.Tensor:
+    def rerun(shift: Shift, chosen: list[int] | None = None) -> torch.Tensor:
+        members = chosen or list(range(len(rows)))
+        own_ids, turn = ids[members, : max(ends[row] for row in members)], turns[members]
+        tokens, by_row = torch.arange(own_ids.shape[1]), torch.arange(len(members))[:, None]
+        below, attention, keys, values = (
+            [_part(output, ids.shape, chosen, len(tokens)) for output in recorded] if chosen else recorded
+        )
+        turned_keys = keys.reshape(*own_ids.shape, -1).float()[by_row, (tokens + turn) % len(tokens)]
+        added = shift(turned_keys)[by_row, (tokens - turn) % len(tokens)].to(values.device)
+        added = added * (tokens >= turn).to(values.device)[..., None]
+        shifted = (values + added.view_as(values)).to(values.dtype)
+        reads = torch.cat(
+            [
+                at * len(tokens) + torch.arange(ends[row] - rows[row]["reads"], ends[row])
+                for at, row in enumerate(members)
+            ]
+        )
+        own_past = _reordered(past, torch.tensor(chosen)) if past and chosen else past
+        arguments = _arguments(own_past, own_ids, torch.ones_like(own_ids))
+        is_read = np.isin(np.arange(own_ids.numel()), reads.numpy())
+        return run_trace(model, layout, from_site_on, below, attention, shifted, reads, is_read, **arguments)
+
+    def from_site_on(
+        model: Any, layout: Layout, below: Any, attention: Any, shifted: Any, reads: torch.Tensor, is_read: np.ndarray
+    ) -> torch.Tensor:
         skip_blocks(model, layout, range(site[0]), _copy(below))
         if site[1] == "mlp":
             module_at(model, layout["attn"][site[0]]).skip(_copy(attention))
@@ -94,12 +108,23 @@ def rerunner(
         head.input = head.input.flatten(0, 1)[reads][None]
         return model.output.logits[0].float().log_softmax(1)
 
-    def rerun(shift: Shift) -> torch.Tensor:
-        added = shift(turned_keys)[by_row, (tokens - turn) % len(tokens)].to(values.device)
-        added = added * (tokens >= turn).to(values.device)[..., None]
-        return trace(from_site_on, (values + added.view_as(values)).to(values.dtype))
-
     return rerun
+
+
+def _part(output: Any, shape: torch.Size, rows: list[int], tokens: int) -> Any:
+    """A module's output for a batch of that shape, cut down to the first tokens of some rows."""
+    if output is None:
+        return None
+    whole = tensor_of(output)
+    part = whole.reshape(*shape, -1)[rows, :tokens]
+    return with_tensor(output, part if whole.ndim == 3 else part.flatten(0, 1))
+
+
+def _reordered(past: Past, order: torch.Tensor) -> Past:
+    fork = _fork(past[0])
+    for cache in fork.values():
+        cache.reorder_cache(order)
+    return fork, past[1][order]
 
 
 def _before_site(model: Any, layout: Layout, site: Site) -> tuple[torch.Tensor, Any, torch.Tensor, torch.Tensor]:
@@ -133,9 +158,7 @@ def _past(model: Any, layout: Layout, rows: list[ShiftedText], memo: dict[Any, A
             memo.clear()
             memo[openings] = _extended(model, layout, None, openings)
         order = torch.tensor([openings.index(opening) for opening in by_row])
-        past = _fork(memo[openings][0]), memo[openings][1][order]
-        for cache in past[0].values():
-            cache.reorder_cache(order)
+        past = _reordered(memo[openings], order)
     rest = [row["ids"][split : row["at"]] for row, split in zip(rows, splits, strict=True)]
     return _extended(model, layout, past, rest) if any(rest) else past
 
