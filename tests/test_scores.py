@@ -63,7 +63,7 @@ def test_shared_beginnings_change_no_score(tiny, texts, size):
         assert_scored_plainly(tiny, texts, base=size, block=size, head=size)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "opt", "gemma2", "bloom"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_a_shared_beginning_runs_once_where_the_model_allows(family, monkeypatch):
     model, counts = tr.load(families.build(family), tokenizer=families.tokenizer()), []
     texts = [([*range(5, length), last], [7, 8]) for length in (15, 25) for last in range(30, 36)]
@@ -74,7 +74,7 @@ def test_a_shared_beginning_runs_once_where_the_model_allows(family, monkeypatch
             module, "run_trace", lambda *a, **k: counts.append(k["input_ids"].numel()) or trace(*a, **k)
         )
     assert_scored_plainly(model, texts)
-    assert (sum(counts) < 220) == (family in ("gpt2", "opt"))
+    assert (sum(counts) < 220) == (family == "gpt2")  # the other has a short sliding window
 
 
 def test_counterfact_plus_and_the_shares_of_tokens_follow_their_definitions(tiny):

@@ -143,11 +143,11 @@ def evaluate(
     requests: EditRequest | Iterable[EditRequest],
     *,
     generate: bool = True,
-    plus: bool = True,
     store: StorePath = None,
     edit: Edit | None = None,
     method: str | Method | Editor | None = None,
     batch: int = 1,
+    plus: bool = True,
     progress: Progress = no_progress,
     **options: Any,
 ) -> xr.Dataset:
@@ -157,13 +157,13 @@ def evaluate(
         model: The model, from `load`. It is scored as it is, with any edits that are applied.
         requests: An `EditRequest`, a list of them, or anything that `read_edits` reads.
         generate: Whether the model writes too, for fluency, consistency and free generation. That is slow.
-        plus: Whether to ask each neighbour behind the edited sentence too, for the scores of CounterFact+.
         store: A folder in which to keep the results, so that a second call computes only what is missing.
         edit: An edit to score as well, or the path of its file.
         method: A method to score as well, in any form that `edit` takes. Each request is edited in, scored and undone
             in turn.
         batch: With a method, how many requests are edited in at once. Each batch is undone before the next; to score
             batches in sequence, make them with `edit`.
+        plus: Whether to ask each neighbour behind the edited sentence too, for the scores of CounterFact+.
         progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
         **options: With a method, any option of `Editor` or of the method.
 

@@ -9,4 +9,4 @@ from trace_remote.editing.methods.rome import Rome
 
 __all__ = ["METHODS", "AlphaEdit", "BoundedFineTuning", "FineTuning", "Memit", "Method", "Rome"]
 
-METHODS: dict[str, type[Method]] = {kind.name: kind for kind in (Rome, Memit, AlphaEdit, FineTuning, BoundedFineTuning)}
+METHODS: dict[str, type[Method]] = {kind.name: kind for kind in (Rome, Memit, FineTuning, BoundedFineTuning, AlphaEdit)}

@@ -49,8 +49,8 @@ class AlphaEdit(MassEditing):
         1
     """
 
-    null_share: float = 0.5
-    caution: float = 1.0
+    null_share: float = 0.85
+    caution: float = 3.0
     guard: float = 1.0
     threshold: float | None = None
     ridge: float | None = None
