@@ -3,8 +3,8 @@
 python benchmarks/many_edits.py [MODEL] [-n 1000] [--batch 100] [--method alphaedit] [--last] [--set NAME=VALUE ...]
 
 The goals for the default run: ES 98, PS 90, NS at most 5 below the unedited model's, and ES 95 in the first batch.
-Options are tuned on the file's last records (--last), so that the first 1,000 stay a fair test. The edit, the scores and
-the curves are kept in --store, and a run that is stopped goes on.
+Options are tuned on the file's last records (--last), so that the first 1,000 stay a fair test. The edit, the scores
+and the curves are kept in --store, and a run that is stopped goes on.
 """
 
 import argparse
