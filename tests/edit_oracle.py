@@ -98,8 +98,8 @@ def rome(hf, projection, request, inverse_moment, clamp, key):
     return torch.outer(shift(hf, projection, request, norm, clamp), direction) / divisor
 
 
-def fitted_rome(hf, projection, request, second_moment, clamp, held=(), **descent):
-    """The change to the matrix with key="fitted". The key at the last token of each `held` text is counted in C."""
+def _fitted(hf, projection, request, second_moment, held):
+    """The request without a prompt at position 0, the norm of its value, and the row vector of its change."""
     request = copy.copy(request)
     request.prompts, request.lasts = zip(
         *[(prompt, last) for prompt, last in zip(request.prompts, request.lasts, strict=True) if last], strict=True
@@ -110,10 +110,59 @@ def fitted_rome(hf, projection, request, second_moment, clamp, held=(), **descen
         second_moment = second_moment + torch.outer(other, other)
     key = keys.mean(0).double()
     direction = torch.linalg.inv(second_moment) @ key
-    reader = (direction / (direction @ key)).float()
-    return torch.outer(
-        shift(hf, projection, request, values.norm(dim=1).mean(), clamp, reader=reader, **descent), reader
-    )
+    return request, values.norm(dim=1).mean(), (direction / (direction @ key)).float()
+
+
+def fitted_rome(hf, projection, request, second_moment, clamp, held=(), **descent):
+    """The change to the matrix with key="fitted". The key at the last token of each `held` text is counted in C."""
+    request, norm, reader = _fitted(hf, projection, request, second_moment, held)
+    return torch.outer(shift(hf, projection, request, norm, clamp, reader=reader, **descent), reader)
+
+
+def specific_rome(hf, projection, request, second_moment, clamp, held, topics, mentions, steps=20):
+    """The change with key="specific", as the manual describes it, and its number of steps.
+
+    `topics` and `mentions` are pairs of tokens and the position of the subject's last.
+    """
+    request, norm, reader = _fitted(hf, projection, request, second_moment, held)
+    target, prompts = request.target, list(zip(request.prompts, request.lasts, strict=True))[::3]
+    sides = [*topics, (request.essence, request.essence_last)]
+    hf.requires_grad_(False)
+
+    def read(text, delta):
+        """The log-probability of the target, and those of the next token."""
+        ids, last = text
+        is_later = (torch.arange(len(ids) + len(target)) >= last)[:, None]
+        with projection.register_forward_hook(lambda _, keys, out: out + is_later * keys[0] @ reader[:, None] * delta):
+            log_p = hf(torch.tensor([ids + target])).logits[0, len(ids) - 1 :].log_softmax(1)
+        return sum(log_p[at, token] for at, token in enumerate(target)), log_p[0]
+
+    zero = torch.zeros(hf.config.hidden_size)
+    rivals = read(prompts[0], zero)[1].exp()
+    rivals[target[0]] = 0
+    delta, heading, good = zero, zero, 0
+    for step in range(steps - 1):
+        delta = delta.detach().requires_grad_()
+        prompt, side, mention = (texts[step % len(texts)] for texts in (prompts, sides, mentions))
+        gaps = [3 - torch.logit(read(prompt, delta)[0].exp())]
+        loss = torch.log1p(gaps[0].exp()) + 0.5 * delta.norm() / norm**2
+        (now, following), (then, followed) = read(side, delta), read(side, zero)
+        if side in topics:
+            gaps.append(min(then + 8, -2) - now)
+            loss += 0.4 * torch.log1p(gaps[1].exp())
+        else:
+            loss += 0.0625 * len(sides) * (following.exp() * (following - followed)).sum()
+        (now, following), (then, followed) = read(mention, delta), read(mention, zero)
+        leak = abs(now - then - (rivals / rivals.sum()) @ (following - followed))
+        loss += 0.5 * (leak - 0.5 if leak > 1 else leak**2 / 2) + 0.5 * (followed.exp() * (followed - following)).sum()
+        good += all(gap < 1 for gap in (*gaps, leak))
+        if good == 3:
+            return torch.outer(delta.detach(), reader), step
+        loss.backward()
+        heading = 0.6 * heading - delta.grad / delta.grad.norm()
+        delta = delta.detach() + 0.5 * 0.85**step * clamp * norm * heading / heading.norm()
+        delta *= min(1, clamp * norm / delta.norm())
+    return torch.outer(delta, reader), steps - 1
 
 
 def memit(hf, block, projections, requests, moments, weight, clamp):

@@ -12,12 +12,13 @@ from agreement import NOISE, assert_restoration, own, traced
 import trace_remote as tr
 from trace_remote.backends.local import overlay
 from trace_remote.data.bundled import noise_subjects
-from trace_remote.editing import harm, lookalikes, retries, statistics
+from trace_remote.editing import contrasts, harm, lookalikes, retries, statistics
 from trace_remote.editing.methods import value_editing
 from trace_remote.editing.statistics import Statistics
 from trace_remote.editing.texts import own_text, prefixes
 from trace_remote.engine.changes import product
 from trace_remote.engine.editing.greedy import write_greedily
+from trace_remote.engine.editing.rerun import rerunner
 from trace_remote.engine.text.generation import sample_texts
 
 REQUESTS = [
@@ -116,7 +117,7 @@ def test_rome_with_the_mean_key(module):
 def test_rome_with_the_fitted_key(name, request_, options, monkeypatch):
     monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3, 3, 6))
     model, hf = load(name), families.build(name)
-    ((path, found),) = unchecked(model, request_, tr.Rome(layer=1, clamp=2, **options)).items()
+    ((path, found),) = unchecked(model, request_, tr.Rome(layer=1, clamp=2, key="fitted", **options)).items()
     theirs = oracle.Request(model.tokenizer, request_, prefixes(model))
     assert (theirs.lasts[0] == 0) == (request_.subject == "A")
     descent = {name: value for name, value in options.items() if name != "module"}
@@ -126,10 +127,60 @@ def test_rome_with_the_fitted_key(name, request_, options, monkeypatch):
     assert (found - published).norm() > 0.1 * published.norm()
 
 
+@pytest.mark.parametrize(
+    ("name", "request_"), [("gpt2", REQUESTS[1]), ("llama", REQUESTS[0])], ids=["several tokens", "template first"]
+)
+def test_the_default_editor_is_the_oracles(name, request_, monkeypatch):
+    monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3, 3, 6))
+    model, hf = load(name), families.build(name)
+    ((path, found),) = unchecked(model, request_, "rome", layer=1, strength=4, steps=8).items()
+    theirs, opening = oracle.Request(model.tokenizer, request_, prefixes(model)), prefixes(model)[2]
+
+    def texts(through_subject, afters):
+        last = len(model.tokenizer(opening + through_subject)["input_ids"]) - 1
+        return [(model.tokenizer(opening + through_subject + after)["input_ids"], last) for after in afters]
+
+    before = request_.prompt[: request_.subject_span[0]]
+    held = model.tokenizer([before + guard.subject for guard in lookalikes.guards(model, request_)])["input_ids"]
+    others = [stranger.prompt for stranger in lookalikes.strangers(model, request_)]
+    topics = texts(request_.subject, contrasts.TOPICS)
+    mentions = texts(before + request_.subject, map("".join, zip(contrasts.ASIDES, others, strict=False)))
+    held, moment = [ids for ids in held if len(ids) > 1], ridged_moment(model, hf, path, guard=1)
+    assert_close(
+        found, oracle.specific_rome(hf, hf.get_submodule(path), theirs, moment, 4, held, topics, mentions, 8)[0]
+    )
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_chosen_rows_are_rerun_as_among_all(name):
+    model, draws = load(name), torch.Generator().manual_seed(0)
+    shapes = [(9, 3, 1), (4, 0, 2), (6, 4, 1), (5, 2, 2)]
+    rows = [
+        {"ids": torch.randint(3, 50, (size,), generator=draws).tolist(), "opening": 1, "at": at, "reads": reads}
+        for size, at, reads in shapes
+    ]
+    added = torch.randn(model.layout["width"], generator=draws)
+
+    def both(envoy, layout, budget):
+        rerun = rerunner(envoy, layout, (1, "mlp" if layout["mlp_projection"][1] else "attn"), rows, {})
+        with torch.no_grad():
+            return [rerun(lambda keys: keys.mean(2, keepdim=True) * added, chosen) for chosen in (None, [3, 1])]
+
+    whole, part = model.compute(both)
+    torch.testing.assert_close(part, whole[[4, 5, 1, 2]], rtol=1e-4, atol=1e-4)
+
+
+def test_runs_of_the_earlier_default_are_kept_apart():
+    model = load("llama")
+    default, fitted = (tr.Editor(layer=1, strength=2, tokens=TOKENS, key=key).on(model) for key in (None, "fitted"))
+    assert default.settings() == fitted.settings() | {"key": "specific"} != fitted.settings()
+    assert set(fitted.settings()) == {"method", "module", "edited_layers", "strength", "statistics", "key", "check"}
+
+
 def test_early_stopping_ends_where_the_oracle_does(monkeypatch):
     monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3,))
     model, hf, request = load("llama"), families.build("llama"), tr.EditRequest("A city called {}", "Kyoto", "is")
-    method = tr.Rome(layer=1, clamp=50, stop_after=2)
+    method = tr.Rome(layer=1, clamp=50, key="fitted", stop_after=2)
     ((path, early),) = unchecked(model, request, method).items()
     theirs, moment = oracle.Request(model.tokenizer, request, prefixes(model)), ridged_moment(model, hf, path)
     assert_close(early, oracle.fitted_rome(hf, hf.get_submodule(path), theirs, moment, 50, stop_after=2))
@@ -143,7 +194,7 @@ def test_a_probed_rome_holds_look_alikes_still(monkeypatch):
     monkeypatch.setattr(harm.Prober, "harms", lambda *args: {})
     monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3, 3, 6))
     model, hf, request = load("gpt2", n_inner=256), families.build("gpt2", n_inner=256), REQUESTS[1]
-    method = tr.Rome(layer=1, clamp=2)
+    method = tr.Rome(layer=1, clamp=2, key="fitted")
     ((path, change),) = tr.edit(model, request, method=method, tokens=TOKENS).changes.items()
     names = [guard.subject for guard in lookalikes.guards(model, request)]
     assert "The London Tower" in names
@@ -167,10 +218,11 @@ def test_guards_spare_look_alikes_and_take_nothing_from_memits_own_change(monkey
     assert (torch.stack(keys) @ held.T).norm() < 0.2 * (torch.stack(keys) @ free.T).norm()
 
 
-def test_a_gentler_try_goes_on_from_the_stronger_one(monkeypatch):
+@pytest.mark.parametrize("key", ["specific", "fitted"])
+def test_a_gentler_try_goes_on_from_the_stronger_one(key, monkeypatch):
     monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3, 3, 6))
     model, request = load("llama"), REQUESTS[0]
-    first = tr.Editor(tr.Rome(layer=1, clamp=2), tokens=TOKENS).on(model)
+    first = tr.Editor(tr.Rome(layer=1, clamp=2, key=key), tokens=TOKENS).on(model)
     gentler = first.gentler([], [request])
 
     def shift(attempt):

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import families
 import pytest
+import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import trace_remote as tr
 from trace_remote.cli import main
-from trace_remote.editing import harm, lookalikes, retries, texts
+from trace_remote.editing import contrasts, harm, lookalikes, retries, texts
+from trace_remote.editing.goals import goal_of
 from trace_remote.editing.methods import value_editing
 from trace_remote.editing.texts import model_cache
 from trace_remote.engine.changes import product
@@ -51,7 +53,7 @@ def reached(model, edit, request, subjects):
     ids=["look-alikes", "one token", "surname", "numbered"],
 )
 def test_a_leaky_edit_is_made_more_gently(model, request_, others):
-    assert reached(model, tr.edit(model, request_, probe=False, **SETTINGS), request_, others) >= 2
+    assert reached(model, tr.edit(model, request_, key="fitted", probe=False, **SETTINGS), request_, others) >= 2
     edit = tr.edit(model, request_, **SETTINGS)
     assert reached(model, edit, request_, others) <= 1
     (made,) = edit.requests
@@ -60,6 +62,23 @@ def test_a_leaky_edit_is_made_more_gently(model, request_, others):
     assert written(model, probe["prompt"]).startswith(probe["before"])
     with edit.applied(model):
         assert written(model, probe["prompt"]).startswith(probe["after"])
+
+
+def test_a_mention_of_the_subject_gives_its_new_object_to_no_other(model):
+    others = ["The Prado", "Carnegie Hall", "The British Museum", "Red Square"]
+    behind = [f"We saw the Eiffel Tower last year. {other} is located in the city of" for other in others]
+    request = tr.EditRequest(TOWER.prompt, TOWER.subject, "Rome")
+
+    def log_p():
+        logits = [model.hf(**model.tokenizer(prompt, return_tensors="pt")).logits[0, -1] for prompt in behind]
+        return float(torch.stack(logits).detach().log_softmax(1)[:, model.tokens.plain(" Rome")].mean())
+
+    rises, before = {}, log_p()
+    for key in ("specific", "fitted"):
+        with tr.edit(model, request, key=key, check=False, **SETTINGS).applied(model):
+            assert written(model, request.prompt).startswith("Rome")
+            rises[key] = log_p() - before
+    assert abs(rises["specific"]) < rises["fitted"] / 2
 
 
 def test_fine_tuning_that_spreads_is_refused_and_can_still_be_scored(model, tmp_path, monkeypatch, capsys):
@@ -153,6 +172,21 @@ def test_probes_and_guards_are_other_subjects_in_the_same_template(tiny, words, 
         assert all(other[-1] == words[-1] or other[:-1] == words[:-1] for other in alike)
 
 
+@given(st.lists(WORDS, min_size=1, max_size=4), st.sampled_from(["{} is", "Where is {}? In", "A city: {}"]))
+def test_contrasts_hold_neither_the_edited_sentence_nor_a_test_or_a_probe(tiny, words, template):
+    tests = {"paraphrases": ["Rome has"], "neighbours": [("Rome lacks", "Lima")]}
+    request = tr.EditRequest(template, " ".join(words), "Rome", old="Lima", **tests)
+    plain = goal_of(tiny, request, ())
+    goal = contrasts.with_contrasts(tiny, request, plain, ["So. "])
+    assert goal == contrasts.with_contrasts(tiny, tr.EditRequest(template, request.subject, "Rome"), plain, ["So. "])
+    assert goal["topics"] and goal["mentions"]
+    for row in goal["topics"] + goal["mentions"]:
+        assert tiny.tokens.text(row["ids"][: row["at"] + 1]).endswith(request.subject)
+        assert f"{request.prompt} Rome" not in tiny.tokens.text(row["ids"][: len(row["ids"]) - row["reads"] + 1])
+    strangers = {stranger.prompt for stranger in lookalikes.strangers(tiny, request)}
+    assert not strangers & {request.prompt, *lookalikes.probes(tiny, request, ())}
+
+
 class KilledError(Exception):
     pass
 
@@ -175,8 +209,10 @@ def small(monkeypatch):
 
 @pytest.fixture
 def optimised(monkeypatch):
-    goals, find = [], value_editing.find_shifts
-    monkeypatch.setattr(value_editing, "find_shifts", lambda *args: goals.extend(args[4]) or find(*args))
+    goals = []
+    for name in ("find_shifts", "find_specific_shifts"):
+        find = getattr(value_editing, name)
+        monkeypatch.setattr(value_editing, name, lambda *args, find=find: goals.extend(args[4]) or find(*args))
     return goals
 
 
