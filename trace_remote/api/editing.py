@@ -75,7 +75,7 @@ def edit(
         model: The model, from `load`.
         requests: An `EditRequest`, a list of them, or anything that `read_edits` reads.
         method: "rome", "memit", "alphaedit", "ft" or "ft-l"; a `Method` with its options, such as
-            `Rome(layer=1, clamp=4)`; or an `Editor`.
+            `Rome(layer=1, clamp=4)`; a trained editor, or its file; or an `Editor`.
         batch: Edit this many requests at a time, each batch on top of those before it. The probes are then off, unless
             `probe=True`. By default all the requests are one batch.
         watch: With `batch`, how many of the first requests to score along the way, for `analysis.sequence_scores`.

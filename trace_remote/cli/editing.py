@@ -41,7 +41,7 @@ def edit(args: Namespace) -> int:
     requests, editor, earlier = _requests(args), _editor(args, args.method), inputs.edits(args)
     if "watch" in args and "batch" not in args:
         raise tr.TraceError("--watch scores a run of batches: give --batch too.")
-    out = getattr(args, "out", f"{args.method}.unnamed.safetensors" if requests else None)  # named by its checksum
+    out = getattr(args, "out", "edit.unnamed.safetensors" if requests else None)  # named by its checksum
     tr.Edit.check_destinations(out, getattr(args, "export", None))
     model = inputs.model(args, args.model, earlier).load()
     if "export" in args:

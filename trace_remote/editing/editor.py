@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from trace_remote.data.corpus.sources import read_corpus
 from trace_remote.editing.attempt import Attempt
+from trace_remote.editing.learned.trained import method_named
 from trace_remote.editing.methods import METHODS, Method
 from trace_remote.editing.methods.method import require_amounts
 from trace_remote.editing.statistics import MOST_TOKENS, Statistics
@@ -26,7 +27,8 @@ class Editor:
     """A method together with its key statistics and its checks: all that `edit` and `evaluate` take as options.
 
     Args:
-        method: "rome", "memit", "alphaedit", "ft" or "ft-l"; or a `Method` with its options, such as `Rome(steps=30)`.
+        method: "rome", "memit", "alphaedit", "ft" or "ft-l"; a `Method` with its options, such as `Rome(steps=30)`;
+            or a trained editor, or its file.
         module: Whose output matrix is changed: "mlp" or "attn". By default the method's, which is "mlp".
         layer: The layer to edit; for MEMIT, the last of its layers. By default the method's, or the sweep's choice.
         strength: How far the edit may move the model. For ROME and MEMIT it is the `clamp`, for FT the `rate` in
@@ -58,6 +60,7 @@ class Editor:
 
     def __post_init__(self) -> None:
         plain_numbers(self)
+        object.__setattr__(self, "method", method_named(self.method))
         if isinstance(self.method, type):
             raise TraceError(f"The method is a class: write {self.method.__name__}(), with any options inside.")
         if not isinstance(self.method, Method):
