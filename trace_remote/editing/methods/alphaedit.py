@@ -50,7 +50,7 @@ class AlphaEdit(MassEditing):
     """
 
     null_share: float = 0.85
-    caution: float = 3.0
+    caution: float = 1.0
     guard: float = 1.0
     threshold: float | None = None
     ridge: float | None = None
