@@ -17,7 +17,8 @@ import trace_remote as tr
 from trace_remote.analysis.edited_text import is_same_answer
 from trace_remote.editing import evaluation
 from trace_remote.editing.free_answers import answer_end, free_answers
-from trace_remote.engine.text import scoring, stems
+from trace_remote.engine.editing import stems
+from trace_remote.engine.text import scoring
 
 REQUESTS = tr.read_edits("builtin")
 EDITOR = {"method": "ft", "layer": 1, "strength": 20, "check": False}

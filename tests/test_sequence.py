@@ -134,7 +134,7 @@ def test_a_killed_run_goes_on_to_the_same_edit(tiny, whole_run, monkeypatch):
     monkeypatch.setattr(sequence, "making", lambda *args, **kw: made.append(args[1]) or making(*args, **kw))
 
     def kill(name, done, total):
-        if (name, done) == ("batches", 2):
+        if (name, done) == ("all batches", 4):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

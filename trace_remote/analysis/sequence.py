@@ -58,7 +58,8 @@ def _curves(name: str, history: list[dict[str, Any]]) -> xr.Dataset:
         if measure == "perplexity":
             score = np.exp(summarise(values, measure))
         else:
-            score = summarise(100.0 * values, measure, bounds=(0, 100 if measure in _SHARES else np.inf), is_score=True)
+            is_share = measure in _SHARES
+            score = summarise(100.0 * values, measure, bounds=(0, 100 if is_share else np.inf), is_score=is_share)
         found |= {measure: score[measure], f"{measure}_low": score.low, f"{measure}_high": score.high}
         found[f"{measure}_n"] = values.count("prompt")
     return xr.Dataset(found, {"edits": list(points)})

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trace_remote.engine.editing.stems import score_sharing_stems
 from trace_remote.engine.text.divergence import divergences
 from trace_remote.engine.text.scoring import Continuation
-from trace_remote.engine.text.stems import score_sharing_stems
 from trace_remote.errors import TraceError
 from trace_remote.experiments.answers import continuation, replies
 

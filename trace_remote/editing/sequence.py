@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-STEP = "batches"
+STEP = "all batches"
 MOST_POINTS = 20
 """Of a curve, besides its start."""
 
@@ -56,7 +56,7 @@ def in_sequence(
             log.info("Going on after batch %d of %d.", resumed, len(batches))
         curve = [run.measure(watch)] if watch else []
         for index, batch in enumerate(batches):
-            progress(STEP, max(index, resumed), len(batches))
+            progress(STEP, sum(map(len, batches[: max(index, resumed)])), len(requests))
             if not run.edit(batch):
                 later = requests[len(run.done) + len(batch) :]
                 run.total.failed |= dict.fromkeys(later, "the run stopped before it, at the last good batch")
@@ -69,7 +69,7 @@ def in_sequence(
         if watch and curve[-1]["edits"] < watch.earlier + len(run.done):
             curve.append(run.measure(watch))
         run.look_back()
-        progress(STEP, len(batches), len(batches))
+        progress(STEP, len(requests), len(requests))
     return run.total, curve
 
 
