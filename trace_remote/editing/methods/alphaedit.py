@@ -43,10 +43,8 @@ class AlphaEdit(MassEditing):
         ridge: In the place of `caution`, the penalty as it stands. The authors' is 10.
 
     Examples:
-        >>> requests = tr.read_edits("builtin")[:2]
-        >>> method = tr.AlphaEdit(module="attn", layer=1, clamp=0.75, steps=3)
-        >>> tr.edit(model, requests, method=method, tokens=4000, batch=1, watch=0, check=False).history[0]["batch"]
-        1
+        >>> tr.Editor(tr.AlphaEdit(layer=6, threshold=0.02, ridge=10)).label
+        'alphaedit layer=6 threshold=0.02 ridge=10'
     """
 
     null_share: float = 0.85
