@@ -136,9 +136,9 @@ def editing(inputs, method, count, first=0):
 def evaluation(inputs, count, generate):
     requests, path = inputs.requests(count)
     return Row(
-        partial(tr.evaluate, requests=requests, generate=generate),
+        partial(tr.evaluate, requests=requests, generate=generate, plus=False),
         lambda _: (baselines.generation if generate else baselines.scoring)(inputs, requests),
-        ("evaluate", inputs.name, "--facts", path, "-n", count, *["--no-generate"] * (not generate)),
+        ("evaluate", inputs.name, "--facts", path, "-n", count, "--no-plus", *["--no-generate"] * (not generate)),
         remote=count == 1,
     )
 

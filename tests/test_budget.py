@@ -54,7 +54,7 @@ def sizes(tiny, monkeypatch):
     note(job, "final_states", lambda states, *_: states.shape[0] * states.shape[1])
     note(job, "take", lambda table, *_: table["is_read"].size)
     note(pieces, "draw_noise", lambda noise, *_: len(noise))
-    note(texts, "_score_together", lambda answers, *_: len(answers))
+    note(texts, "score_together", lambda result, *_: len(result[0]))
     hooks = [
         block.input_layernorm.register_forward_pre_hook(lambda _, args: seen["block"].append(args[0][..., 0].numel()))
         for block in tiny.hf.model.layers
@@ -170,7 +170,7 @@ def test_long_texts_are_scored_a_few_at_a_time(tiny, oracle, sizes, monkeypatch)
     monkeypatch.setattr(texts, "MOST_INDEX_BYTES", 130_000)
     continuations = [([first, *IDS[:39]], IDS[39:-1]) for first in range(1, 11)]
     found = tiny.call(texts.score_texts, tiny.layout, BUDGET, continuations)
-    assert sizes["_score_together"] == [3, 3, 3, 1]
+    assert sizes["score_together"] == [3, 3, 3, 1]
     assert max(sizes["block"]) <= BUDGET["block"]
     for (given, scored), (log_p, _) in zip(continuations, found, strict=True):
         expected = oracle.logits(given + scored)[0, 39:-1].log_softmax(1)[range(40), scored]

@@ -21,7 +21,8 @@ FUNCTIONS = {
     if callable(function := getattr(module, name)) and name not in ("write", "similarity")
 }
 NEED_SEVERAL = ("share_differences", "control_differences", "grouped")
-"""Models or groups, which this store lacks."""
+NEED_SEVERAL += ("sequence_scores", "sequence_curves", "sequence_rows")
+"""Models, groups or edits, which this store lacks."""
 
 
 @pytest.fixture(scope="module")

@@ -34,11 +34,14 @@ from .data.readers.reading import read_edits as read_edits
 from .data.readers.reading import read_facts as read_facts
 from .data.readers.reading import read_paraphrases as read_paraphrases
 from .data.request import EditRequest as EditRequest
+from .data.request import MultiHop as MultiHop
 from .data.request import without_conflicts as without_conflicts
+from .data.request import zsre_as_in_rome as zsre_as_in_rome
 from .editing.context import EditContext as EditContext
 from .editing.edit import Edit as Edit
 from .editing.edit import load_edit as load_edit
 from .editing.editor import Editor as Editor
+from .editing.methods import AlphaEdit as AlphaEdit
 from .editing.methods import BoundedFineTuning as BoundedFineTuning
 from .editing.methods import FineTuning as FineTuning
 from .editing.methods import Memit as Memit

@@ -12,6 +12,7 @@ from trace_remote.analysis.peaks import peaks
 from trace_remote.analysis.precision import margin_of_error
 from trace_remote.analysis.recall import recall_shares, share_differences
 from trace_remote.analysis.restoration import ROLES, aie, effects, gini, role_effects, weakly_corrupted
+from trace_remote.analysis.sequence import sequence_scores
 from trace_remote.analysis.severing import drop_rate, severed_aie
 from trace_remote.analysis.share_verdicts import robustness
 from trace_remote.analysis.verdicts import verdicts
@@ -41,6 +42,7 @@ __all__ = [
     "recall_shares",
     "robustness",
     "role_effects",
+    "sequence_scores",
     "severed_aie",
     "share_differences",
     "similarity",

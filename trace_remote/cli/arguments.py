@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from trace_remote.cli.editor_options import add_editor_options
+from trace_remote.cli.evaluation_options import add_evaluation_options
 
 
 class _Parser(argparse.ArgumentParser):
@@ -147,8 +148,8 @@ def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.Argument
     edit.add_argument(
         "--method",
         default="rome",
-        help="the editing method: rome (the default), memit, ft (fine-tuning) or ft-l (fine-tuning with bounded "
-        "weights)",
+        help="the editing method: rome (the default), memit, alphaedit, ft (fine-tuning) or ft-l (fine-tuning with "
+        "bounded weights)",
     )
     edit.add_argument("-n", type=_count, help="edit only the first N requests of the file (default: all)")
     edit.add_argument(
@@ -180,6 +181,7 @@ def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.Argument
         "model's text with them",
     )
     add("--out", metavar="DIR", help="the folder for the report (default: STORE/evaluation-report)")
+    add_evaluation_options(edit, evaluate, _count)
     for parser in (edit, evaluate):
         add_editor_options(parser)
 

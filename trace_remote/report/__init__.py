@@ -20,6 +20,7 @@ from trace_remote.report.figures import (
     severing_bars,
 )
 from trace_remote.report.page import write
+from trace_remote.report.sequence import sequence_curves, sequence_rows
 from trace_remote.report.tables import consistency_rows, edit_score_rows, subject_token_rows
 
 __all__ = [
@@ -37,6 +38,8 @@ __all__ = [
     "restoration_grid",
     "restoration_maps",
     "robustness_panel",
+    "sequence_curves",
+    "sequence_rows",
     "severing_bars",
     "severing_grid",
     "share_intervals",

@@ -7,6 +7,7 @@ import math
 import xarray as xr
 
 from trace_remote.analysis.brackets import with_interval
+from trace_remote.analysis.edits import BY_KIND
 from trace_remote.analysis.inputs import Results, dataset_of
 from trace_remote.analysis.intervals import each_model
 from trace_remote.errors import TraceError
@@ -27,6 +28,18 @@ SCORE_NAMES = {
     "exact_paraphrase": "Exact, paraphrases",
     "GE": "GE, fluency",
     "RS": "RS, consistency",
+    "NS_plus": "NS+",
+    "NM_plus": "NM+",
+    "NKL": "NKL (nats × 100)",
+    "NKL_plus": "NKL+ (nats × 100)",
+    "accuracy": "Right tokens",
+    "accuracy_paraphrase": "Right tokens, paraphrases",
+    "accuracy_neighbour": "Right tokens, neighbours",
+    "agreement": "Neighbours' tokens as before",
+    "free": "Free generation",
+    "free_paraphrase": "Free, paraphrases",
+    "multi_hop": "Multi-hop cases",
+    "portability": "Portability",
 }
 
 
@@ -63,16 +76,18 @@ def edit_score_rows(scores: Results) -> list[list[str]]:
         'distilbert/distilgpt2'
     """
     scores = inputs.EDIT_SCORES.of_all(scores)
-    names = [name for name in SCORE_NAMES if scores[name].notnull().any()]
+    titles = {name: title for name, title in SCORE_NAMES.items() if name in scores and scores[name].notnull().any()}
+    kinds = [name for name in map(str, scores) if name.startswith(BY_KIND) and f"{name}_n" in scores]
+    titles |= {name: f"Portability, {name.removeprefix(BY_KIND).replace('_', ' ')}" for name in kinds}
     counts = {"Requests": "n_requests", "Refused": "n_refused"}
     counts |= {"Overflowed": "n_overflowed"} if scores.n_overflowed.any() else {}
-    rows = [["Model", *(SCORE_NAMES[name] for name in names), *counts]]
+    rows = [["Model", *titles.values(), *counts]]
     for model in scores.model.values:
         shown = scores.sel(model=model)
         cells = [
             with_interval(shown[name], shown[f"{name}_low"], shown[f"{name}_high"])
             + (f" of {count}" if 0 < (count := int(shown[f"{name}_n"])) < shown.n_requests else "")
-            for name in names
+            for name in titles
         ]
         rows.append([str(model), *cells, *(str(int(shown[name])) for name in counts.values())])
     return rows

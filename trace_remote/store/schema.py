@@ -125,7 +125,7 @@ def _concat(datasets: Sequence[xr.Dataset], dim: str, attrs: Any) -> xr.Dataset:
     text = {name: "" for name, values in datasets[0].variables.items() if values.dtype == object and values.ndim > 2}
     if dim == "model":
         labels = [xr.Dataset(coords=dataset.indexes).drop_vars("model") for dataset in datasets]
-        indexes = xr.align(*labels, join="outer")[0].indexes
+        indexes = {name: index for each in xr.align(*labels, join="outer") for name, index in each.indexes.items()}
         datasets = [padded(dataset, indexes, text) for dataset in datasets]
     return xr.concat(
         datasets,
