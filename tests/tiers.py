@@ -18,6 +18,7 @@ LONG = re.compile(
     | test_(restarting_the_api|a_killed_client|the_built_wheel|two_processes_share|editing_recipes|damage_stops)
     | pairs_on_ndif_equal_local_ones\[sandboxed]
     | test_a_trusted_ndif_server_gives_the_same_editor | test_ndif_writes_the_same_text
+    | test_the_command_continues_a_file_and_draws_its_curves
     | test_a_subject_of_one_token_at_position_0""",
     re.VERBOSE,
 )

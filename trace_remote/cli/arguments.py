@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from trace_remote.cli.ask_options import add_ask_options
 from trace_remote.cli.editor_options import add_editor_options
+from trace_remote.cli.evaluation_options import add_evaluation_options
 from trace_remote.cli.pair_options import add_pair_options
 from trace_remote.cli.training_options import add_training_options
 
@@ -150,8 +151,8 @@ def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.Argument
     edit.add_argument(
         "--method",
         default="rome",
-        help="the editing method: rome (the default), memit, ft (fine-tuning) or ft-l (fine-tuning with bounded "
-        "weights); or the file of an editor from train-editor",
+        help="the editing method: rome (the default), memit, alphaedit, ft (fine-tuning) or ft-l (fine-tuning with "
+        "bounded weights); or the file of an editor from train-editor",
     )
     edit.add_argument("-n", type=_count, help="edit only the first N requests of the file (default: all)")
     edit.add_argument(
@@ -183,6 +184,7 @@ def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.Argument
         "model's text with them",
     )
     add("--out", metavar="DIR", help="the folder for the report (default: STORE/evaluation-report)")
+    add_evaluation_options(edit, evaluate, _count)
     for parser in (edit, evaluate):
         add_editor_options(parser)
 
