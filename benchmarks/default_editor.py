@@ -27,7 +27,7 @@ import torch
 
 import trace_remote as tr
 from trace_remote.analysis.edited_text import fluency
-from trace_remote.editing.evaluation import _generations
+from trace_remote.editing.evaluation import generations
 from trace_remote.editing.scoring import score_requests
 from trace_remote.editing.texts import prefixes
 from trace_remote.ids import content_id
@@ -62,7 +62,7 @@ def scores(model, request, alike, with_fluency):
     others = tuple((aside + prompt, answer) for prompt, answer in request.neighbours)
     (found,) = score_requests(model, [request], plus=True)
     (more,) = score_requests(model, [replace(request, paraphrases=tuple(alike), neighbours=others)])
-    texts = _generations(model, [replace(request, generation_prompts=request.generation_prompts[:3])] * with_fluency)
+    texts = generations(model, [replace(request, generation_prompts=request.generation_prompts[:3])] * with_fluency)
     return {
         "ES": share(found["nll_rewrite"], 1),
         "PS": share(found["nll_paraphrase"], 1),

@@ -126,6 +126,7 @@ def specific_rome(hf, projection, request, second_moment, clamp, held, topics, m
     """
     request, norm, reader = _fitted(hf, projection, request, second_moment, held)
     target, prompts = request.target, list(zip(request.prompts, request.lasts, strict=True))[::3]
+    prompts = [text for at in range(1, len(prompts), 2) for text in (prompts[0], *prompts[at : at + 2])] or prompts
     sides = [*topics, (request.essence, request.essence_last)]
     hf.requires_grad_(False)
 
@@ -144,7 +145,8 @@ def specific_rome(hf, projection, request, second_moment, clamp, held, topics, m
     for step in range(steps - 1):
         delta = delta.detach().requires_grad_()
         prompt, side, mention = (texts[step % len(texts)] for texts in (prompts, sides, mentions))
-        gaps = [3 - torch.logit(read(prompt, delta)[0].exp())]
+        p = read(prompt, delta)[0].exp()
+        gaps = [3 - torch.logit(p)]
         loss = torch.log1p(gaps[0].exp()) + 0.5 * delta.norm() / norm**2
         (now, following), (then, followed) = read(side, delta), read(side, zero)
         if side in topics:
@@ -154,7 +156,8 @@ def specific_rome(hf, projection, request, second_moment, clamp, held, topics, m
             loss += 0.0625 * len(sides) * (following.exp() * (following - followed)).sum()
         (now, following), (then, followed) = read(mention, delta), read(mention, zero)
         leak = abs(now - then - (rivals / rivals.sum()) @ (following - followed))
-        loss += 0.5 * (leak - 0.5 if leak > 1 else leak**2 / 2) + 0.5 * (followed.exp() * (followed - following)).sum()
+        drift = (leak - 0.5 if leak > 1 else leak**2 / 2) + (followed.exp() * (followed - following)).sum()
+        loss += 0.5 * p.item() * drift
         good += all(gap < 1 for gap in (*gaps, leak))
         if good == 3:
             return torch.outer(delta.detach(), reader), step

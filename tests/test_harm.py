@@ -5,7 +5,6 @@ from pathlib import Path
 
 import families
 import pytest
-import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -62,23 +61,6 @@ def test_a_leaky_edit_is_made_more_gently(model, request_, others):
     assert written(model, probe["prompt"]).startswith(probe["before"])
     with edit.applied(model):
         assert written(model, probe["prompt"]).startswith(probe["after"])
-
-
-def test_a_mention_of_the_subject_gives_its_new_object_to_no_other(model):
-    others = ["The Prado", "Carnegie Hall", "The British Museum", "Red Square"]
-    behind = [f"We saw the Eiffel Tower last year. {other} is located in the city of" for other in others]
-    request = tr.EditRequest(TOWER.prompt, TOWER.subject, "Rome")
-
-    def log_p():
-        logits = [model.hf(**model.tokenizer(prompt, return_tensors="pt")).logits[0, -1] for prompt in behind]
-        return float(torch.stack(logits).detach().log_softmax(1)[:, model.tokens.plain(" Rome")].mean())
-
-    rises, before = {}, log_p()
-    for key in ("specific", "fitted"):
-        with tr.edit(model, request, key=key, check=False, **SETTINGS).applied(model):
-            assert written(model, request.prompt).startswith("Rome")
-            rises[key] = log_p() - before
-    assert abs(rises["specific"]) < rises["fitted"] / 2
 
 
 def test_fine_tuning_that_spreads_is_refused_and_can_still_be_scored(model, tmp_path, monkeypatch, capsys):

@@ -76,7 +76,9 @@ def _descend(model: Any, layout: Layout, site: Site, goal: Goal, descent: Descen
     limit, first = descent["clamp"] * goal["clamp"] * goal["norm"], 0
     if goal["start"] is not None:
         shift, first = _within(goal["start"].cpu(), limit), WARM_START
-    turns = zip(*(itertools.cycle(group.tolist()) for group in (prompts, sides, mentions)), strict=False)
+    # The prompt alone is what the checks ask, so it comes back after every two of its prefixed copies.
+    asked = [row for pair in prompts[1:].split(2) for row in (0, *pair.tolist())]
+    turns = zip(*map(itertools.cycle, (asked, sides.tolist(), mentions.tolist())), strict=False)
     heading, good_steps, hits = torch.zeros_like(shift), 0, 0
     for step, (prompt, side, mention) in zip(range(first, first + descent["steps"] - 1), turns, strict=False):
         aimed, beside, behind = read(shift.requires_grad_(), [prompt, side, mention])
@@ -91,7 +93,9 @@ def _descend(model: Any, layout: Layout, site: Site, goal: Goal, descent: Descen
         moved = behind - before[mention]
         leak = of_target(moved) - moved[0] @ rivals
         drift = smooth_l1_loss(leak, torch.zeros_like(leak)) + _divergence(before[mention][0], behind[0])
-        loss = (loss + MENTION_WEIGHT * drift).cpu() + descent["decay"] * shift.norm() / goal["norm"] ** 2
+        # The prompt comes first: where both can't be had, a miss would call for a repair, which spares no mention.
+        loss = loss + MENTION_WEIGHT * said.detach().exp() * drift
+        loss = loss.cpu() + descent["decay"] * shift.norm() / goal["norm"] ** 2
         good_steps += bool(max(*shortfalls, leak.abs()) < TOLERANCE)
         hits += aimed.argmax(1).tolist() == target
         if good_steps == GOOD_STEPS or loss < descent["stop_below"] or 0 < descent.get("stop_after", 0) <= hits:
