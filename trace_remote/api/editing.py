@@ -75,7 +75,7 @@ def edit(
         model: The model, from `load`.
         requests: An `EditRequest`, a list of them, or anything that `read_edits` reads.
         method: "rome", "memit", "alphaedit", "ft" or "ft-l"; a `Method` with its options, such as
-            `Rome(layer=1, clamp=4)`; or an `Editor`.
+            `Rome(layer=1, clamp=4)`; a trained editor, or its file; or an `Editor`.
         batch: Edit this many requests at a time, each batch on top of those before it. The probes are then off, unless
             `probe=True`. By default all the requests are one batch.
         watch: With `batch`, how many of the first requests to score along the way, for `analysis.sequence_scores`.
@@ -143,11 +143,11 @@ def evaluate(
     requests: EditRequest | Iterable[EditRequest],
     *,
     generate: bool = True,
-    plus: bool = True,
     store: StorePath = None,
     edit: Edit | None = None,
     method: str | Method | Editor | None = None,
     batch: int = 1,
+    plus: bool = True,
     progress: Progress = no_progress,
     **options: Any,
 ) -> xr.Dataset:
@@ -157,13 +157,13 @@ def evaluate(
         model: The model, from `load`. It is scored as it is, with any edits that are applied.
         requests: An `EditRequest`, a list of them, or anything that `read_edits` reads.
         generate: Whether the model writes too, for fluency, consistency and free generation. That is slow.
-        plus: Whether to ask each neighbour behind the edited sentence too, for the scores of CounterFact+.
         store: A folder in which to keep the results, so that a second call computes only what is missing.
         edit: An edit to score as well, or the path of its file.
         method: A method to score as well, in any form that `edit` takes. Each request is edited in, scored and undone
             in turn.
         batch: With a method, how many requests are edited in at once. Each batch is undone before the next; to score
             batches in sequence, make them with `edit`.
+        plus: Whether to ask each neighbour behind the edited sentence too, for the scores of CounterFact+.
         progress: True for progress bars, which a notebook shows by default; or a function of (name, done, total).
         **options: With a method, any option of `Editor` or of the method.
 

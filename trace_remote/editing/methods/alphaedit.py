@@ -49,7 +49,7 @@ class AlphaEdit(MassEditing):
         1
     """
 
-    null_share: float = 0.5
+    null_share: float = 0.85
     caution: float = 1.0
     guard: float = 1.0
     threshold: float | None = None
