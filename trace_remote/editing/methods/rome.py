@@ -84,7 +84,7 @@ class Rome(ValueEditing):
         self, context: EditContext, requests: Sequence[EditRequest]
     ) -> list[tuple[Changes, Sequence[EditRequest]]]:
         """Optimise all the requests in shared passes, with few prefixes and no contrasts. See `Method.drafts`."""
-        if self.key == "specific":
+        if self.key == "specific" and self.clamp:
             return replace(self, key="fitted", clamp=self.clamp / HEADROOM).drafts(context, requests)
         changes = self._solve(context, self._quick_goals(context, requests))
         return [(change, [request]) for change, request in zip(changes, requests, strict=True)]
