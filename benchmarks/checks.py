@@ -2,8 +2,8 @@
 
 python benchmarks/checks.py [MODEL] [-n 100] [--first 0] [--layer L --strength S]
 
-Each record is edited in once. The edit's bare time is that of its first try, which is what `check=False` would
-compute. All the rest is charged to the checks: probes, repairs and retries.
+Each record is edited in once. The edit's bare time is that of its first try, less the guarding of look-alikes, which is
+what `check=False` would compute. All the rest is charged to the checks: probes, guards, repairs and retries.
 Every line gives the totals so far. The scores are of the edits that pass, on the neighbours that were no probes.
 """
 
@@ -19,12 +19,14 @@ import numpy as np
 
 import trace_remote as tr
 from trace_remote.editing import attempt, harm, retries
+from trace_remote.editing.methods import value_editing
 
 COUNTERFACT = Path(__file__).parents[2] / "shared" / "data" / "counterfact.json"
 PARTS = {
     "whole": [(tr, "edit")],
     "checked": [(retries, "_harmless"), (harm.Prober, "__init__")],
     "tries": [(attempt.Attempt, "propose")],
+    "guards": [(value_editing, "guarded"), (value_editing, "sparing")],
 }
 
 
@@ -38,11 +40,12 @@ def timed_edit(model, request, options):
 
     def timed(part, function):
         def call(*args, **kwargs):
-            started = clocks()
+            started, is_first_try = clocks(), not spent["tries"]
             try:
                 return function(*args, **kwargs)
             finally:
-                spent[part].append(clocks() - started)
+                if part != "guards" or is_first_try:
+                    spent[part].append(clocks() - started)
 
         return call
 
@@ -54,7 +57,7 @@ def timed_edit(model, request, options):
             edit = tr.edit(model, request, **options)
         except tr.RefusedEditError as refusal:
             edit = refusal
-    checks = sum(spent["checked"]) - spent["tries"][0]
+    checks = sum(spent["checked"]) - spent["tries"][0] + sum(spent["guards"])
     return edit, len(spent["tries"]), np.array([spent["whole"][0] - checks, checks])
 
 

@@ -159,7 +159,7 @@ if __name__ == "__main__":
     parser.add_argument("--first", type=int, default=300, help="the default was tuned on records below 200")
     parser.add_argument("--layer", type=int, help="with --strength, this skips the sweep")
     parser.add_argument("--strength", type=float)
-    parser.add_argument("--key", help="another of ROME's variants, as a baseline")
+    parser.add_argument("--key", help="another of ROME's variants, such as specific or prompt")
     parser.add_argument("--statistics", help="text for the key statistics")
     parser.add_argument("--authors", type=int, default=3, help="on how many records to time the authors' method")
     parser.add_argument("--records", type=Path, default=COUNTERFACT)

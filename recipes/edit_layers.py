@@ -18,7 +18,7 @@ layers = xr.DataArray(range(0, model.layers - 1, max(1, model.layers // 6)), dim
 figure = Figure(figsize=(8, 5), layout="constrained")
 quality, trace = figure.subplots(2, sharex=True)
 for module, colour in (("mlp", "#0072b2"), ("attn", "#d55e00")):
-    methods = [tr.Rome(module=module, layer=layer, clamp=4, key="fitted") for layer in layers.values]
+    methods = [tr.Rome(module=module, layer=layer, clamp=4) for layer in layers.values]
     results = [
         tr.evaluate(model, requests, generate=False, store="store", method=rome, check=False) for rome in methods
     ]

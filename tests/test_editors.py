@@ -130,10 +130,10 @@ def test_rome_with_the_fitted_key(name, request_, options, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "request_"), [("gpt2", REQUESTS[1]), ("llama", REQUESTS[0])], ids=["several tokens", "template first"]
 )
-def test_the_default_editor_is_the_oracles(name, request_, monkeypatch):
+def test_the_specific_variant_is_the_oracles(name, request_, monkeypatch):
     monkeypatch.setattr("trace_remote.editing.texts.PREFIX_LENGTHS", (3, 3, 6))
     model, hf = load(name), families.build(name)
-    ((path, found),) = unchecked(model, request_, "rome", layer=1, strength=4, steps=8).items()
+    ((path, found),) = unchecked(model, request_, "rome", layer=1, strength=4, steps=8, key="specific").items()
     theirs, opening = oracle.Request(model.tokenizer, request_, prefixes(model)), prefixes(model)[2]
 
     def texts(through_subject, afters):
@@ -168,13 +168,6 @@ def test_chosen_rows_are_rerun_as_among_all(name):
 
     whole, part = model.compute(both)
     torch.testing.assert_close(part, whole[[4, 5, 1, 2]], rtol=1e-4, atol=1e-4)
-
-
-def test_runs_of_the_earlier_default_are_kept_apart():
-    model = load("llama")
-    default, fitted = (tr.Editor(layer=1, strength=2, tokens=TOKENS, key=key).on(model) for key in (None, "fitted"))
-    assert default.settings() == fitted.settings() | {"key": "specific"} != fitted.settings()
-    assert set(fitted.settings()) == {"method", "module", "edited_layers", "strength", "statistics", "key", "check"}
 
 
 def test_early_stopping_ends_where_the_oracle_does(monkeypatch):

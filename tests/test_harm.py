@@ -52,7 +52,7 @@ def reached(model, edit, request, subjects):
     ids=["look-alikes", "one token", "surname", "numbered"],
 )
 def test_a_leaky_edit_is_made_more_gently(model, request_, others):
-    assert reached(model, tr.edit(model, request_, key="fitted", probe=False, **SETTINGS), request_, others) >= 2
+    assert reached(model, tr.edit(model, request_, probe=False, **SETTINGS), request_, others) >= 2
     edit = tr.edit(model, request_, **SETTINGS)
     assert reached(model, edit, request_, others) <= 1
     (made,) = edit.requests

@@ -36,7 +36,7 @@ def add_editor_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--key",
         choices=["specific", "fitted", "mean", "prompt"],
-        help="ROME's variant: prompt is its authors' (default: specific)",
+        help="ROME's variant: prompt is its authors' (default: fitted)",
     )
     add("--no-check", dest="check", action="store_false", help="keep the first try, even if it fails or does harm")
     add(

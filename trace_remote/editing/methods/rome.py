@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trace_remote.editing.contrasts import with_contrasts
 from trace_remote.editing.goals import goal_of, past_position_zero, read_goals
@@ -36,7 +36,7 @@ class Rome(ValueEditing):
         clamp: The most that the subject's value may move, as a multiple of its norm. This is ROME's `strength`.
             By default a sweep chooses it.
         steps: The most steps of the descent for a value. As in the authors' code, the last one changes nothing.
-        rate: Adam's learning rate. In the default variant, the first step's length as a share of the most allowed.
+        rate: Adam's learning rate. With key="specific", the first step's length as a share of the most allowed.
         stop_below: The loss at which the optimisation of a value stops early.
         stop_after: Also stop at this many steps on which the new object is the top token behind every prefix.
             Gupta et al. (2025) use 4. With 0, only the loss stops the optimisation early.
@@ -44,7 +44,7 @@ class Rome(ValueEditing):
         decay: The weight in the loss of the shift's norm, over the square of the norm that `clamp` refers to.
         key: The variant. "prompt" is the authors' code and "mean" is their paper: report those as ROME. "fitted" uses
             the paper's formula, but optimises the value under the very change that the edit will make. "specific",
-            the default, also holds still the answers about other subjects, alone and after a mention of this one.
+            an experiment, also tries to hold still the answers about other subjects after a mention of this one.
 
     Examples:
         >>> request = tr.EditRequest("{} is located in the city of", "The Louvre", "Rome")
@@ -53,7 +53,7 @@ class Rome(ValueEditing):
         ['transformer.h.1.mlp.c_proj']
     """
 
-    key: str = "specific"
+    key: str = "fitted"
 
     depths = (0.1, 0.18, 0.26, 0.34, 0.42)
     together = False
@@ -66,10 +66,6 @@ class Rome(ValueEditing):
     def strengths(self) -> tuple[float, ...]:  # type: ignore[override]
         """See `Method`."""
         return tuple(strength * (HEADROOM if self.key == "specific" else 1) for strength in (4.0, 2.5, 6.0))
-
-    def settings(self) -> dict[str, Any]:
-        """Give `key` even at its default, which was once another. See `Method.settings`."""
-        return super().settings() | {"key": self.key}
 
     def propose(self, context: EditContext, requests: Sequence[EditRequest]) -> Changes:
         """Edit in one request. See `Method.propose`."""
