@@ -35,7 +35,7 @@ class Editor:
             thousandths, and for FT+L the `bound` in thousandths. By default the method's, or the sweep's choice.
         corpus: Text for the key statistics, as `read_corpus` takes it. By default, text that the model writes.
         tokens: How many tokens of that text to use. By default, eight for each dimension of a key.
-        key: ROME's variant: "fitted" (the default), or one of the published two, "mean" and "prompt".
+        key: ROME's variant: "fitted" (the default), "specific", or one of the published two, "mean" and "prompt".
         check: With False the first try is kept, whatever it does, as in the published methods.
         probe: Whether the checks also look for spread to other subjects, and for text that loops. By default `edit`
             does, and `evaluate`, which is there to measure such leaks, does not.
