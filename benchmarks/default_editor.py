@@ -27,7 +27,7 @@ import torch
 
 import trace_remote as tr
 from trace_remote.analysis.edited_text import fluency
-from trace_remote.editing.evaluation import _generations
+from trace_remote.editing.evaluation import generations
 from trace_remote.editing.scoring import score_requests
 from trace_remote.editing.texts import prefixes
 from trace_remote.ids import content_id
@@ -62,7 +62,7 @@ def scores(model, request, alike, with_fluency):
     others = tuple((aside + prompt, answer) for prompt, answer in request.neighbours)
     (found,) = score_requests(model, [request], plus=True)
     (more,) = score_requests(model, [replace(request, paraphrases=tuple(alike), neighbours=others)])
-    texts = _generations(model, [replace(request, generation_prompts=request.generation_prompts[:3])] * with_fluency)
+    texts = generations(model, [replace(request, generation_prompts=request.generation_prompts[:3])] * with_fluency)
     return {
         "ES": share(found["nll_rewrite"], 1),
         "PS": share(found["nll_paraphrase"], 1),
@@ -159,7 +159,7 @@ if __name__ == "__main__":
     parser.add_argument("--first", type=int, default=300, help="the default was tuned on records below 200")
     parser.add_argument("--layer", type=int, help="with --strength, this skips the sweep")
     parser.add_argument("--strength", type=float)
-    parser.add_argument("--key", help="another of ROME's variants, as a baseline")
+    parser.add_argument("--key", help="another of ROME's variants, such as specific or prompt")
     parser.add_argument("--statistics", help="text for the key statistics")
     parser.add_argument("--authors", type=int, default=3, help="on how many records to time the authors' method")
     parser.add_argument("--records", type=Path, default=COUNTERFACT)

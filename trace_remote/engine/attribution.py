@@ -6,15 +6,15 @@ taken at some points on the line from the base prompt's embeddings (0) to the so
 
 from __future__ import annotations
 
-import copy
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 
 from trace_remote.engine.activations import read_site
-from trace_remote.engine.sites import cache_in, module_at
+from trace_remote.engine.caches import cache_of_run, forked
+from trace_remote.engine.sites import module_at
 from trace_remote.engine.text.scoring import batches_by_length, padded
-from trace_remote.engine.tracing import apply_changes, run_trace, skip_head
+from trace_remote.engine.tracing import run_trace, skip_head
 
 if TYPE_CHECKING:
     from trace_remote.engine.layout import Layout
@@ -57,13 +57,13 @@ def _estimate(
     base, source = (padded([own[run] + after for own, after in rows]) for run in ("base", "source"))
     # Tokens before the first difference are the same in every pass, so they run once.
     cut = int((base != source).any(0).int().argmax()) if layout["cache"] else 0
-    past = run_trace(model, layout, _cache, input_ids=base[:, :cut], use_cache=True) if cut else {}
+    past = run_trace(model, layout, cache_of_run, input_ids=base[:, :cut], use_cache=True) if cut else {}
     is_patched = torch.zeros(base.shape)
     for row, (own, _) in enumerate(rows):
         is_patched[row, own["positions"]] = 1
 
     def run(ids: torch.Tensor, *arguments: Any) -> Any:
-        inputs = {"input_ids": ids[:, cut:], "use_cache": bool(cut), **copy.deepcopy(past)}
+        inputs = {"input_ids": ids[:, cut:], "use_cache": bool(cut), **(forked(past) if past else {})}
         for name in past:
             inputs[name].reorder_cache(torch.arange(len(ids)) % len(rows))
         return run_trace(model, layout, _run, site, *arguments, **inputs)
@@ -88,12 +88,6 @@ def _estimate(
         2, 1, 0
     )
     return [own.sum(0) for own in by_row.split([len(own["continuations"]) for own in contrasts])]
-
-
-def _cache(model: Any, layout: Layout) -> Any:
-    apply_changes(model, layout)
-    skip_head(model, layout)
-    return cache_in(model.output)
 
 
 def _run(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trace_remote.engine.editing.rerun import left_padded, placed
+from trace_remote.engine.caches import left_padded, placed
 from trace_remote.engine.text.generation import _likeliest, sample_texts
 from trace_remote.engine.text.scoring import batches_by_length
 from trace_remote.engine.tracing import run_trace

@@ -6,15 +6,15 @@ blocks run once, and the earlier tokens are kept as keys and values. Needs gradi
 
 from __future__ import annotations
 
-import copy
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 import torch
 
+from trace_remote.engine.caches import cache_of_run, forked, left_padded, placed
 from trace_remote.engine.changes import projection_path
 from trace_remote.engine.patching.narrow import run_narrowly
-from trace_remote.engine.sites import cache_in, module_at, tensor_of, with_tensor
+from trace_remote.engine.sites import module_at, tensor_of, with_tensor
 from trace_remote.engine.text.scoring import padded
 from trace_remote.engine.tracing import (
     apply_change,
@@ -23,7 +23,6 @@ from trace_remote.engine.tracing import (
     run_trace,
     skip_above,
     skip_blocks,
-    skip_head,
 )
 
 if TYPE_CHECKING:
@@ -121,7 +120,7 @@ def _part(output: Any, shape: torch.Size, rows: list[int], tokens: int) -> Any:
 
 
 def _reordered(past: Past, order: torch.Tensor) -> Past:
-    fork = _fork(past[0])
+    fork = forked(past[0])
     for cache in fork.values():
         cache.reorder_cache(order)
     return fork, past[1][order]
@@ -167,34 +166,10 @@ def _extended(model: Any, layout: Layout, past: Past | None, texts: Sequence[Seq
     ids, mask = left_padded(texts)
     arguments = _arguments(past, ids, mask) if past else placed(ids, mask)
     with torch.no_grad():
-        return run_trace(model, layout, _cache, **arguments), arguments["attention_mask"]
+        return run_trace(model, layout, cache_of_run, **arguments), arguments["attention_mask"]
 
 
 def _arguments(past: Past | None, ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
     if past is None:
         return {"input_ids": ids}
-    return {**placed(ids, torch.cat([past[1], mask], 1)), **_fork(past[0])}
-
-
-def left_padded(texts: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The tokens and their mask."""
-    return padded([text[::-1] for text in texts]).flip(1), padded([[1] * len(text) for text in texts]).flip(1)
-
-
-def placed(ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
-    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-    return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "use_cache": True}
-
-
-def _cache(model: Any, layout: Layout) -> Any:
-    apply_changes(model, layout)
-    skip_head(model, layout)
-    return cache_in(model.output)
-
-
-def _fork(named: dict[str, Any]) -> dict[str, Any]:
-    """A cache that can grow without the original doing so. They share their tensors."""
-    ((name, cache),) = named.items()
-    fork = copy.copy(cache)
-    fork.layers = [copy.copy(layer) for layer in cache.layers]
-    return {name: fork}
+    return {**placed(ids, torch.cat([past[1], mask], 1)), **forked(past[0])}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trace_remote.engine.editing.rerun import _fork, left_padded, placed
+from trace_remote.engine.caches import forked, left_padded, placed
 from trace_remote.engine.sites import cache_in
 from trace_remote.engine.text.scoring import (
     PASS_COST,
@@ -91,7 +91,7 @@ def _behind_stems(
     rests = [rows[row][0][length:] for row, _, length in members]
     for batch in batches_by_length([ids.shape[1] + len(rest) for rest in rests], budget["base"]):
         chosen = [members[index] for index in batch]
-        order, past = torch.tensor([stem for _, stem, _ in chosen]), _fork(cache)
+        order, past = torch.tensor([stem for _, stem, _ in chosen]), forked(cache)
         for each in past.values():
             each.reorder_cache(order)
         behind = {
