@@ -2,7 +2,7 @@
 
     pip install --no-deps --target DIR transformer-lens einops jaxtyping fancy-einsum wadler-lindig typeguard \\
         beartype better-abc transformers-stream-generator
-    PYTHONPATH=DIR python benchmarks/pairs.py                  # about 8 minutes on 2 cores
+    PYTHONPATH=DIR python benchmarks/pairs.py                  # about 12 minutes on 2 cores
     python benchmarks/pairs.py --only screen memory            # these need no TransformerLens
 
 docs/benchmarks.md explains the rows.
@@ -217,7 +217,8 @@ def main():
     parser.add_argument("--stop", type=int, help="the first row not to run")
     args = parser.parse_args()
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TQDM_DISABLE": "1"}
-    for name in args.only:
+    # Memory comes first, since a child's peak starts at its parent's size.
+    for name in filter(args.only.__contains__, parts):
         parts[name](args)
 
 
