@@ -154,6 +154,7 @@ def test_only_the_public_sets_go_to_wikipedia_unasked(wiki, tiny, tmp_path, capl
 @pytest.mark.parametrize("contact", ["", "someone@example.org"])
 def test_a_slow_wikipedia_shows_its_progress_and_the_remedy(wiki, monkeypatch, caplog, contact):
     _, first, waits = wiki
+    caplog.set_level("WARNING", "trace_remote")  # an earlier command may have lowered it
     monkeypatch.setenv("TRACE_REMOTE_CONTACT", contact)
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
     tr.read_corpus("wikipedia").about(["Town 58", "Town 59"])
