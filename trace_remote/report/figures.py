@@ -12,7 +12,6 @@ from trace_remote.analysis.coverage import coverage
 from trace_remote.analysis.inputs import Results, dataset_of
 from trace_remote.analysis.intervals import each_model
 from trace_remote.analysis.measure import Measure, measure_of
-from trace_remote.engine.layout import MODULES
 from trace_remote.errors import TraceError
 from trace_remote.layer_names import layers_named, window_named
 from trace_remote.report import inputs, marks
@@ -95,7 +94,7 @@ def restoration_maps(aie: Results, *, ax: Ax = None) -> Figure:
         >>> tr.report.restoration_maps(store).savefig("aie.pdf")
     """
     aie = inputs.AIE.of_one(aie).dropna("role", how="all", subset=["aie"])
-    if not set(aie.module.values) <= set(MODULES):  # where models differ in their terms, each lacks the others'
+    if not set(aie.module.values) <= {"hidden", "attn", "mlp"}:  # where models differ in their terms, each lacks the others'
         aie = aie.dropna("module", how="all", subset=["aie"])
     measure, count = measure_of(aie), aie.sizes["module"]
     title = (
