@@ -94,7 +94,7 @@ def restoration_maps(aie: Results, *, ax: Ax = None) -> Figure:
         >>> tr.report.restoration_maps(store).savefig("aie.pdf")
     """
     aie = inputs.AIE.of_one(aie).dropna("role", how="all", subset=["aie"])
-    if not set(aie.module.values) <= {"hidden", "attn", "mlp"}:  # where models differ in their terms, each lacks the others'
+    if not set(aie.module.values) <= {"hidden", "attn", "mlp"}:  # a model may lack another's terms
         aie = aie.dropna("module", how="all", subset=["aie"])
     measure, count = measure_of(aie), aie.sizes["module"]
     title = (
