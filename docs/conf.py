@@ -38,7 +38,7 @@ def directive(name, *lines):
 def sidebar(index):
     """Each section of the index page, with the pages that it lists."""
     for title, body in re.findall(r"^## (.*)\n((?:[^#].*\n?)*)", index, re.M):
-        pages = [f"{text} <{page}>" for text, page in re.findall(r"^- \[(.*?)\]\((\w+)\.\w+\)", body, re.M)]
+        pages = [f"{text} <{page}>" for text, page in re.findall(r"^- \[(.*?)\]\(([\w-]+)\.\w+\)", body, re.M)]
         yield directive("toctree", ":hidden:", f":caption: {title}", "", *pages)
 
 

@@ -151,11 +151,18 @@ def test_two_processes_share_a_study_and_equal_one(tiny_folder, facts_file):
             xr.testing.assert_allclose(found.compute(), expected.compute(), rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize(("recipe", "words"), [("circuit", "feed the values"), ("fact_sites", "strongest neurons")])
+def test_pair_recipes(recipe, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [recipe, "distilbert/distilgpt2", "2"])
+    runpy.run_path(RECIPES / f"{recipe}.py", run_name="__main__")
+    assert words in capsys.readouterr().out
+
+
 def test_recipes(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     model = "distilbert/distilgpt2"
     expected = {"restoration": "peak_layer", "severing": "drop_rate", "knockout": "objects_rate", "queries": "mlp"}
-    expected |= {"circuit": "feed the values", "fact_sites": "strongest neurons"}
     for recipe, words in expected.items():
         monkeypatch.setattr(sys, "argv", [recipe, model, "2"])
         runpy.run_path(RECIPES / f"{recipe}.py", run_name="__main__")

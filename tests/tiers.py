@@ -19,6 +19,7 @@ LONG = re.compile(
     | pairs_on_ndif_equal_local_ones\[sandboxed]
     | test_a_trusted_ndif_server_gives_the_same_editor | test_ndif_writes_the_same_text
     | test_the_command_continues_a_file_and_draws_its_curves
+    | test_(edits_are_made_on_a_trusted|heads_edges_patches_and_swaps_in_a_sandbox|the_descent_of_a_sweep|pair_recipes)
     | test_a_subject_of_one_token_at_position_0""",
     re.VERBOSE,
 )

@@ -47,8 +47,8 @@ def generate(
         A list with one continuation for each prompt. A continuation has any leading space, and not the prompt.
 
     Examples:
-        >>> tr.generate(model, ["The Louvre is located in the city of", "Windows XP was developed by"], tokens=1)
-        [' Paris', ' Microsoft']
+        >>> tr.generate(model, "The Louvre is located in the city of", tokens=1)
+        [' Paris']
     """
     require_count("The number of tokens", tokens, 10**6)
     require_count("top_k", top_k, 10**7)
