@@ -13,10 +13,14 @@ FEW_FACTS = 10
 
 def summarise_with_doubts(values: xr.DataArray, name: str, bounds: Bounds) -> xr.Dataset:
     """`summarise`, and `without_largest`: the mean without the fact that pulls it furthest from zero."""
-    summary, values = summarise(values, name, bounds=bounds), values.astype(float)
-    largest = values.max("prompt").where(summary[name] >= 0, values.min("prompt"))
-    others = values.count("prompt") - 1
-    return summary.assign(without_largest=(values.sum("prompt") - largest) / others.where(others > 0))
+    return summarise(values, name, bounds=bounds).assign(without_largest=mean_without_largest(values))
+
+
+def mean_without_largest(values: xr.DataArray) -> xr.DataArray:
+    values = values.astype(float)
+    total, others = values.sum("prompt"), values.count("prompt") - 1
+    largest = values.max("prompt").where(total >= 0, values.min("prompt"))
+    return (total - largest) / others.where(others > 0)
 
 
 def rests_on_one_fact(summary: xr.Dataset, name: str) -> xr.DataArray:

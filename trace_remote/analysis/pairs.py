@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from trace_remote.analysis.doubts import summarise_with_doubts
+from trace_remote.analysis.doubts import mean_without_largest
 from trace_remote.analysis.inputs import Results, described, holds, require_dims, settings_of
 from trace_remote.analysis.intervals import by_model, each_model, summarise_ratio
-from trace_remote.analysis.margins import UNBOUNDED
 from trace_remote.errors import TraceError
 from trace_remote.validation import as_flag, require_choice, require_count
 
@@ -81,8 +80,8 @@ def _summary(top: xr.DataArray, bottom: xr.DataArray, texts: xr.DataArray, name:
         groups = xr.DataArray(texts.values, dims="prompt", name="text")
         top, bottom = (values.groupby(groups).sum(min_count=1).rename(text="prompt") for values in (top, bottom))
     unit = bottom.mean("prompt")
-    doubts = summarise_with_doubts(top / unit.where(unit != 0), name, UNBOUNDED)
-    return summarise_ratio(top, bottom, name).assign(without_largest=doubts.without_largest, n_pairs=counts)
+    without_largest = mean_without_largest(top / unit.where(unit != 0))
+    return summarise_ratio(top, bottom, name).assign(without_largest=without_largest, n_pairs=counts)
 
 
 def _changes(results: xr.Dataset, sites: str, score: str, normalise: bool) -> tuple[xr.DataArray, xr.DataArray]:

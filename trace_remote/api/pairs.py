@@ -16,7 +16,7 @@ from trace_remote.api.arguments import public
 from trace_remote.data.fact import Fact, listed
 from trace_remote.data.pair import Pair
 from trace_remote.errors import TraceError
-from trace_remote.experiments.heads import HeadKnockout
+from trace_remote.experiments.lead_ins import encode_with_lead_ins
 from trace_remote.experiments.pairs.estimates import Estimates
 from trace_remote.experiments.pairs.from_facts import pairs_of
 from trace_remote.experiments.pairs.sweeps import MOST_UNITS, Blocks, Heads, Neurons, Paths
@@ -224,7 +224,7 @@ def pairs_from_facts(
     by_id = distinct(facts)
     others = Pool(by_id.values() if pool is None else pool)
     with model.steady():
-        encodings = HeadKnockout().encodings(model, by_id)  # as any experiment has them, with their lead-ins
+        encodings = encode_with_lead_ins(model, by_id)
         made = [list(islice(pairs_of(model, fact, encodings[label], others), each)) for label, fact in by_id.items()]
     lacking = "no other subject of the same relation with as many tokens and another object"
     if not any(made):

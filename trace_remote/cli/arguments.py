@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import math
-from contextlib import suppress
 from typing import Any, NoReturn
 
+from trace_remote.cli import values
 from trace_remote.cli.ask_options import add_ask_options
 from trace_remote.cli.editor_options import add_editor_options
 from trace_remote.cli.evaluation_options import add_evaluation_options
@@ -22,32 +21,6 @@ class _Parser(argparse.ArgumentParser):
         from trace_remote.cli.console import printable
 
         self.exit(2, f"error: {printable(message)}. See `{self.prog} --help`.\n")
-
-
-def _pair(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
-    return name, value
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"give a whole number of 1 or more, not {text!r}")
-    return int(text)
-
-
-def _positive(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"give a number above 0, not {text!r}")
-
-
-def _cosine(text: str) -> float:
-    if not 0 < float(text) <= 1:
-        raise argparse.ArgumentTypeError(f"give a number above 0 and up to 1, not {text!r}")
-    return float(text)
 
 
 def _model_options(parser: argparse.ArgumentParser) -> None:
@@ -82,7 +55,7 @@ def _model_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--module",
         dest="modules",
-        type=_pair,
+        type=values.name_and_value,
         action="append",
         metavar="ROLE=PATH",
         help="name a module that was not found, as in attn=self_attn; ROLE is blocks, embedding, head, attn or mlp",
@@ -125,7 +98,7 @@ def _reading_options(parser: argparse.ArgumentParser, purpose: str, default: str
     add(
         "--column",
         dest="columns",
-        type=_pair,
+        type=values.name_and_value,
         action="append",
         metavar="FIELD=NAME",
         help="say which column holds a field, as in prompt=question. Name a nested column by its path, as in "
@@ -154,7 +127,7 @@ def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.Argument
         help="the editing method: rome (the default), memit, alphaedit, ft (fine-tuning) or ft-l (fine-tuning with "
         "bounded weights); or the file of an editor from train-editor",
     )
-    edit.add_argument("-n", type=_count, help="edit only the first N requests of the file (default: all)")
+    edit.add_argument("-n", type=values.count, help="edit only the first N requests of the file (default: all)")
     edit.add_argument(
         "--out", metavar="FILE", help="the file to save the edit in (default: METHOD-CHECKSUM.safetensors)"
     )
@@ -170,7 +143,7 @@ def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.Argument
         metavar="METHOD",
         help="score these editing methods: each request is edited, scored and undone in turn",
     )
-    add("--batch", type=_count, help="edit this many requests at once (default: 1)")
+    add("--batch", type=values.count, help="edit this many requests at once (default: 1)")
     add(
         "--generate",
         action=argparse.BooleanOptionalAction,
@@ -184,7 +157,7 @@ def _editing_commands(edit: argparse.ArgumentParser, evaluate: argparse.Argument
         "model's text with them",
     )
     add("--out", metavar="DIR", help="the folder for the report (default: STORE/evaluation-report)")
-    add_evaluation_options(edit, evaluate, _count)
+    add_evaluation_options(edit, evaluate)
     for parser in (edit, evaluate):
         add_editor_options(parser)
 
@@ -221,10 +194,10 @@ def _report_options(parser: argparse.ArgumentParser) -> None:
         metavar="COLUMN",
         help="compare groups of facts as if they were models: give relation, or any other column of the facts' file",
     )
-    add("-k", type=_count, help="how many of a subject's top words the objects rate looks at (default: 50)")
+    add("-k", type=values.count, help="how many of a subject's top words the objects rate looks at (default: 50)")
     add(
         "--threshold",
-        type=_cosine,
+        type=values.cosine,
         help="the least cosine similarity at which two words match in the objects rate (default: 0.7)",
     )
 
@@ -233,20 +206,20 @@ def _study_options(study: argparse.ArgumentParser) -> None:
     add = study.add_argument_group("how much to measure").add_argument
     add(
         "-n",
-        type=_count,
+        type=values.count,
         help="how many facts to study, of those that the model knows (default: 100, or as many as --precision or "
         "--minutes take)",
     )
     add(
         "--precision",
-        type=_positive,
+        type=values.positive,
         metavar="POINTS",
         help="take facts until the 95%% intervals of the mean effects reach at most this many points to either side. "
         "The study chooses the noise samples. (For the weights' precision, see --dtype)",
     )
     add(
         "--minutes",
-        type=_positive,
+        type=values.positive,
         help="measure for this long in all, and then write the report. What the verdict needs comes first, and the "
         "study chooses the noise samples",
     )
@@ -294,7 +267,9 @@ def build_parser() -> argparse.ArgumentParser:
     _reading_options(
         pairs, "in the place of --pairs: make pairs of the facts that the model knows, by swapping subjects"
     )
-    pairs.add_argument("-n", type=_count, help="use only the first N pairs (default: all), or N facts (default: 100)")
+    pairs.add_argument(
+        "-n", type=values.count, help="use only the first N pairs (default: all), or N facts (default: 100)"
+    )
     report = command("report", "write figures and an HTML page from stored results")
     listing = command("list", "show the runs in a store, and the settings in which they differ")
     export = command("export", "write stored results as one CSV file or one netCDF file")
@@ -329,11 +304,13 @@ def build_parser() -> argparse.ArgumentParser:
     for reading in (*runs, evaluate, consistency):
         _reading_options(reading, "the facts to use (default: builtin)", "builtin")
     _editing_commands(edit, evaluate)
-    add_ask_options(ask, _count)
-    add_training_options(train, _count, _positive)
+    add_ask_options(ask)
+    add_training_options(train)
     _reading_options(train, "train on the edit requests in this file (default: on text that the model writes)")
     for scoring in (evaluate, consistency):
-        scoring.add_argument("-n", type=_count, default=100, help="use the first N facts of the file (default: 100)")
+        scoring.add_argument(
+            "-n", type=values.count, default=100, help="use the first N facts of the file (default: 100)"
+        )
     export.add_argument("file", metavar="FILE", help="the file to write; its name must end in .csv or .nc")
     export.add_argument(
         "--experiment",
@@ -356,7 +333,10 @@ def build_parser() -> argparse.ArgumentParser:
     _study_options(study)
     for counted in (*runs[1:], check):
         counted.add_argument(
-            "-n", type=_count, default=100, help="how many facts to study, of those that the model knows (default: 100)"
+            "-n",
+            type=values.count,
+            default=100,
+            help="how many facts to study, of those that the model knows (default: 100)",
         )
     for stored in (*runs, pairs, report, listing, export, evaluate, consistency):
         stored.add_argument(
@@ -365,7 +345,7 @@ def build_parser() -> argparse.ArgumentParser:
     for reader in (report, listing, export):
         reader.add_argument(
             "--where",
-            type=_pair,
+            type=values.name_and_value,
             action="append",
             metavar="NAME=VALUE",
             help="use only the runs with this model, run id or setting, as in window=10; the option may be repeated",
@@ -375,7 +355,7 @@ def build_parser() -> argparse.ArgumentParser:
     for restoring in (study, trace, restore):
         restoring.add_argument(
             "--window",
-            type=lambda text: text if text == "fifth" else _count(text),
+            type=lambda text: text if text == "fifth" else values.count(text),
             help="how many layers of attention or MLP to restore together, or 'fifth' for a fifth of the model's "
             "layers (default: fifth)",
         )
@@ -420,10 +400,10 @@ def build_parser() -> argparse.ArgumentParser:
         "--window", type=int, help="patch the heads of one number in this many layers together (default: 1)"
     )
     edges.add_argument("--window", type=int, help="block attention in this many layers together (default: 9)")
-    lens.add_argument("--top", type=_count, help="how many tokens to record for each layer (default: 20)")
+    lens.add_argument("--top", type=values.count, help="how many tokens to record for each layer (default: 20)")
     lens.add_argument(
         "--position",
-        type=lambda text: int(text) if text.lstrip("-").isdecimal() else text,
+        type=values.token,
         help="whose state to read: subject_last (the default), last, a token's index, or all",
     )
     for closer in (heads, edges, lens):

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 import trace_remote as tr
-from trace_remote.cli import console, inputs
+from trace_remote.cli import console, inputs, views
 
 
 def ask(args: Namespace) -> int:
@@ -30,6 +30,4 @@ def _show(columns: dict[str, list[str]]) -> None:
     table = Table(*(Column(name, overflow="fold") for name in columns), box=box.SQUARE, show_lines=True)
     for row in zip(*columns.values(), strict=True):
         table.add_row(*(Text(text.removeprefix(" ").replace("\n", "\\n")) for text in row))
-    # Wide enough that little is folded in a pipe.
-    console.out.size = console.out.size if console.out.is_terminal else (240, 25)
-    console.out.print(table)
+    views.show_table(table)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
+
+from trace_remote.cli import values
 
 
-def add_evaluation_options(
-    edit: argparse.ArgumentParser, evaluate: argparse.ArgumentParser, count: Callable[[str], int]
-) -> None:
+def add_evaluation_options(edit: argparse.ArgumentParser, evaluate: argparse.ArgumentParser) -> None:
     edit.add_argument(
         "--batch",
-        type=count,
+        type=values.count,
         help="edit this many requests at a time, each batch on top of those before it, and draw how the model fares",
     )
     edit.add_argument(

@@ -34,7 +34,7 @@ def model(args: Namespace, name: str, applied: list[tr.Edit]) -> tr.LazyModel:
 
 def read(args: Namespace, reader: Callable[..., list]) -> list:
     """With --by, a column that won't do is found here, before any work, and a study's groups take turns."""
-    facts = reader(args.facts, **_reading_options(args))
+    facts = reader(args.facts, **reading_options(args))
     if "by" not in args or args.command != "study":
         return facts
     from trace_remote.cli.groups import in_turns
@@ -42,13 +42,13 @@ def read(args: Namespace, reader: Callable[..., list]) -> list:
     return in_turns(facts, _groups(args), args.by, getattr(args, "n", None))
 
 
-def _reading_options(args: Namespace) -> dict[str, Any]:
+def reading_options(args: Namespace) -> dict[str, Any]:
     return {"columns": dict(getattr(args, "columns", [])), **given(args, "skip_bad", "sheet", "template", "under")}
 
 
 def _groups(args: Namespace) -> dict[tr.Fact, list[str]]:
     with console.hiding_warnings():  # they were given when the facts were read
-        return tr.read_groups(args.facts, args.by, **_reading_options(args))
+        return tr.read_groups(args.facts, args.by, **reading_options(args))
 
 
 def corpus(args: Namespace) -> tr.Corpus | None:

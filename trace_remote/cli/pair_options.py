@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import re
 
-
-def _position(text: str) -> str | int:
-    return int(text) if re.fullmatch(r"-?\d+", text) else text
+from trace_remote.cli import values
 
 
 def add_pair_options(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +34,7 @@ def add_pair_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--positions",
         nargs="+",
-        type=_position,
+        type=values.token,
         metavar="TOKEN",
         help="patch only these tokens: changed, last, a label or an index (default: all)",
     )

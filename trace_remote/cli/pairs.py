@@ -51,8 +51,7 @@ def run_pairs(args: Namespace) -> tuple[tr.Store, int]:
     _require_one_task(args)
     calls, edits = _calls(args), inputs.edits(args)
     if "pairs" in args:
-        options = {"columns": dict(getattr(args, "columns", [])), **inputs.given(args, "skip_bad", "sheet", "under")}
-        read = tr.read_pairs(args.pairs, **options)[: getattr(args, "n", None)]
+        read = tr.read_pairs(args.pairs, **inputs.reading_options(args))[: getattr(args, "n", None)]
     else:
         read = inputs.read(args, tr.read_facts)
     shown, status = tr.Store({}), 0

@@ -113,7 +113,11 @@ def show_rows(rows: Sequence[Sequence[str]], across: bool = False) -> None:
         table.add_column(Text(name), overflow="fold")
     for row in body:
         table.add_row(*map(Text, row))
-    # Wide enough that nothing is folded in a pipe.
+    show_table(table)
+
+
+def show_table(table: Table) -> None:
+    # Wide enough that little is folded in a pipe.
     out.size = out.size if out.is_terminal else (240, 25)
     out.print(table)
 

@@ -65,7 +65,9 @@ class Pair:
         cleaned |= {name: _answers(name, getattr(self, name)) for name in ("answer", "foil")}
         edges = [str(self.clean)[-1], *(str(text)[:1] for text in (*listed(self.answer), *listed(self.foil)))]
         if not self.space and " " in edges:
-            raise TraceError(f"There is a space between {self.clean!r:.200} and its answer: remove it, or space=False.")
+            raise TraceError(
+                f"There is a space between {self.clean!r:.200} and its answer: remove it, or set space=True."
+            )
         vars(self).update(cleaned)
         if self.clean == self.corrupted:
             raise TraceError(f"The clean and the corrupted prompt are both {self.clean!r:.200}: change one.")

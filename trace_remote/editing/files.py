@@ -71,12 +71,17 @@ def read(file: Path) -> tuple[Changes, Origin, list[dict[str, Any]]]:
         raise TraceError(f"{file} is damaged: copy it again, or make the edit again.") from error
 
 
-def _metadata(file: Path) -> dict[str, str]:
+def read_header(file: Path, content: str, wanted: str) -> dict[str, str]:
+    """Of a safetensors file. `content` and `wanted` are what an error calls it, and the file to name instead."""
     try:
         with safe_open(file, "pt") as opened:
-            metadata = opened.metadata() or {}
+            return opened.metadata() or {}
     except (OSError, SafetensorError) as error:
-        raise TraceError(f"Can't read the edit {file} ({first_line(error)}): name a whole edit file.") from error
+        raise TraceError(f"Can't read the {content} {file} ({first_line(error)}): name a whole {wanted}.") from error
+
+
+def _metadata(file: Path) -> dict[str, str]:
+    metadata = read_header(file, "edit", "edit file")
     if metadata.get("format") != FORMAT:
         raise TraceError(f"{file} is not an edit: name a file that `trace-remote edit` or Edit.save wrote.")
     return metadata

@@ -54,6 +54,11 @@ def lead_ins(model: Model, facts: Mapping[str, Fact], folder: Path | None = None
         return {label: memo[key] for label, key in keys.items()}
 
 
+def encode_with_lead_ins(model: Model, facts: Mapping[str, Fact], folder: Path | None = None) -> dict[str, Encoding]:
+    found = {label: lead_in.text for label, lead_in in lead_ins(model, facts, folder).items()}
+    return {label: encode_with(model, fact, found.get(label, "")) for label, fact in facts.items()}
+
+
 def key_of(fact: Fact) -> str:
     return content_id([fact.prompt, fact.subject, fact.object])
 

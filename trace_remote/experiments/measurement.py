@@ -15,7 +15,7 @@ import numpy as np
 from trace_remote.data.fact import Fact
 from trace_remote.data.request import EditRequest
 from trace_remote.errors import TraceError
-from trace_remote.experiments.lead_ins import encode_with, lead_ins
+from trace_remote.experiments.lead_ins import encode_with, encode_with_lead_ins
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -68,8 +68,7 @@ class Measurement(ABC):
         """
         if not self.takes_lead_in:
             return {label: encode(model, fact) for label, fact in facts.items()}
-        found = {label: lead_in.text for label, lead_in in lead_ins(model, facts, folder).items()}
-        return {label: encode_with(model, fact, found.get(label, "")) for label, fact in facts.items()}
+        return encode_with_lead_ins(model, facts, folder)
 
     def schema(self, model: Model, example: Encoding | None) -> tuple[Dims, dict[str, list[Any]]]:
         """Its variables' dimensions, and the labels of those that have any."""

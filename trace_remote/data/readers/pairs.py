@@ -135,6 +135,8 @@ def _labels(value: Any, clean: str) -> dict[str, str | int]:
 
 
 def _flag(value: Any) -> bool:
-    if value is not None and str(value).strip().lower().removesuffix(".0") not in _FLAGS:
+    if value is None:
+        return True
+    if (written := str(value).strip().lower().removesuffix(".0")) not in _FLAGS:
         raise TraceError(f"Its space is {value!r:.60}: write true or false.")
-    return value is None or _FLAGS[str(value).strip().lower().removesuffix(".0")]
+    return _FLAGS[written]

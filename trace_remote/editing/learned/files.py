@@ -9,9 +9,9 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
 
-from trace_remote.errors import TraceError, first_line, require_known_format
+from trace_remote.editing.files import read_header
+from trace_remote.errors import TraceError, require_known_format
 from trace_remote.writing import replacing
 
 EDITOR = "trace-remote trained editor"
@@ -58,11 +58,7 @@ def checksum(tensors: dict[str, torch.Tensor], text: str) -> str:
 
 
 def _header(file: Path, kind: str) -> dict[str, str]:
-    try:
-        with safe_open(file, "pt") as opened:
-            header = opened.metadata() or {}
-    except (OSError, SafetensorError) as error:
-        raise TraceError(f"Can't read the editor {file} ({first_line(error)}): name a whole editor's file.") from error
+    header = read_header(file, "editor", "editor's file")
     if header.get("format") != kind:
         raise TraceError(f"{file} is not a trained editor: name a file that `trace-remote train-editor` wrote.")
     return header
